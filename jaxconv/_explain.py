@@ -1,0 +1,123 @@
+"""`explain`, and the plan that it returns."""
+
+import dataclasses
+import html
+import math
+
+import jax
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxconv import _plan
+from jaxconv._describe import Compute, as_array, forward_problem
+from jaxconv._dtypes import wider
+from jaxconv._geometry import Shape
+from jaxconv._lowerings import LOWERINGS
+from jaxconv._options import Padding, PaddingMode, PerAxis
+from jaxconv._problem import PASSES, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """How one pass is computed."""
+
+    name: str
+    lowering: str
+    gemm: Shape | None = None  # (GEMMs, M, K, N) in one block
+    blocks: int = 0
+    workspace: int = 0
+
+    def cells(self) -> list[str]:
+        gemm = "-"
+        if self.gemm:
+            count, *sizes = self.gemm
+            gemm = (f"{count} of " if count > 1 else "") + "x".join(map(str, sizes))
+        return [
+            self.name,
+            self.lowering,
+            gemm,
+            str(self.blocks),
+            f"{self.workspace / 2**20:.2f} MiB",
+        ]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """The three passes of one convolution. Prints as a table, in a terminal or a notebook."""
+
+    steps: tuple[Step, ...]
+
+    def _table(self) -> list[list[str]]:
+        header = ["pass", "lowering", "GEMM (MxKxN)", "blocks", "workspace"]
+        return [header, *(step.cells() for step in self.steps)]
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: list[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+
+        header, *body = self._table()
+        return f"<table>{row('th', header)}{''.join(row('td', cells) for cells in body)}</table>"
+
+
+def explain(
+    x: ArrayLike | jax.ShapeDtypeStruct,
+    kernel: ArrayLike | jax.ShapeDtypeStruct,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    padding_mode: PaddingMode = "zeros",
+    layout: str = "channels_last",
+    groups: int = 1,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+    custom_vjp: bool = True,
+) -> Plan:
+    """Shows how `conv` and its two gradients would run on one device of the default backend.
+
+    >>> import jax, jaxconv
+    >>> x = jax.ShapeDtypeStruct((8, 56, 56, 64), "float32")
+    >>> kernel = jax.ShapeDtypeStruct((3, 3, 64, 64), "float32")
+    >>> jaxconv.explain(x, kernel, padding="SAME", algorithm="im2col", workspace=2**22)
+    pass             lowering  GEMM (MxKxN)  blocks  workspace
+    forward          im2col    1568x576x64   16      3.45 MiB
+    input gradient   im2col    1568x576x64   16      3.45 MiB
+    kernel gradient  im2col    64x1568x576   16      3.45 MiB
+
+    It takes the arguments of `conv`, with `jax.ShapeDtypeStruct` allowed in place of arrays. The
+    plan is for reading: its fields, and what `"auto"` picks, may change between releases.
+    """
+    x, kernel = as_array("x", x), as_array("kernel", kernel)
+    problem, axes = forward_problem(
+        x,
+        kernel,
+        (stride, padding, dilation, padding_mode),
+        layout,
+        Compute(groups, precision, preferred_element_type, algorithm, workspace),
+    )
+    forward = problem.replace(
+        geometry=problem.geometry.extended(),
+        batch=math.prod(axes.split("x", x.shape)[0]),
+        platform=jax.default_backend(),
+    )
+    # A gradient has its operand's type, and takes a cotangent of the result's type.
+    backward = forward.replace(
+        dtype=forward.operand_dtype, operand_dtype=wider(forward.operand_dtype, forward.dtype)
+    )
+    problems = [forward, *(backward.replace(op=op) for op in PASSES[1:])]
+    return Plan(tuple(map(_step, problems)))
+
+
+def _step(p: Problem) -> Step:
+    if p.empty:
+        return Step(p.op.value, "none")
+    name = _plan.choose(p)
+    schedule = LOWERINGS[name].schedule(p)
+    return Step(p.op.value, name, schedule.gemm, schedule.blocks.count, schedule.workspace)

@@ -1,0 +1,140 @@
+"""Window indices, the gather that copies windows, and its transpose.
+
+Images are `(N, *size, C)` and padding is zeros. Nothing is ever padded in memory: a tap outside
+the image reads row 0 and is then masked.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._blocks import Block, Blocks, Index, positions, read, sum_terms, unravel, write
+from jaxconv._geometry import Geometry, Shape, ceil_div
+
+
+def take_rows(rows: Array, index: Array) -> Array:
+    """`rows[index]` for indices known to be in bounds."""
+    # A 2-D operand, flat indices and no bounds handling: the one form that XLA's CPU backend
+    # turns into a vectorised copy per row. `jnp.take` is several times slower.
+    numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
+    width = rows.shape[1]
+    taken = lax.gather(rows, index.reshape(-1, 1), numbers, (1, width), mode="promise_in_bounds")
+    return taken.reshape(*index.shape, width)
+
+
+def take_pixels(x: Array, coordinates: Sequence[Array], inside: Array | None) -> Array:
+    """The pixels of `x` at broadcastable `coordinates`, or zeros where not `inside`."""
+    index = coordinates[0]
+    for coordinate, n in zip(coordinates[1:], x.shape[1:-1]):
+        index = index * n + coordinate
+    rows = x.reshape(-1, x.shape[-1])
+    if inside is None:
+        return take_rows(rows, index)
+    pixels = take_rows(rows, jnp.where(inside, index, 0))
+    return jnp.where(inside[..., None], pixels, jnp.zeros((), x.dtype))
+
+
+def tap_coordinates(
+    g: Geometry, windows: Sequence[Array], taps: Sequence[Index]
+) -> tuple[list[Array], Array | None]:
+    """Where `taps` of `windows` read, and whether that is inside the input (None: always)."""
+    coordinates, inside = [], None
+    for axis, (window, tap) in enumerate(zip(windows, taps)):
+        at = window * g.stride[axis] + tap * g.dilation[axis] - g.low[axis]
+        coordinates.append(at)
+        if g.low[axis] > 0 or g.high[axis] > 0:
+            here = (at >= 0) & (at < g.size[axis])
+            inside = here if inside is None else inside & here
+    return coordinates, inside
+
+
+def gather_windows(x: Array, g: Geometry, block: Block) -> Array:
+    """im2col for one block of windows: `(*block.size, *g.kernel, C)`."""
+    shape = (*block.size, *g.kernel)
+    example, *windows = (positions(shape, axis) + i for axis, i in enumerate(block.start))
+    taps = [positions(shape, axis) for axis in range(g.rank + 1, len(shape))]
+    coordinates, inside = tap_coordinates(g, windows, taps)
+    return take_pixels(x, [example, *coordinates], inside)
+
+
+def sum_over_windows(
+    g: Geometry,
+    windows: Shape,
+    pixels: Sequence[Array],
+    term: Callable[[list[Array], Index, Array], Array],
+) -> Array:
+    """Sums `term(window, flat_tap, covered)` over the windows that may cover each pixel.
+
+    `pixels` count from the first tap of the first of `windows`. Each pixel pulls its own terms in
+    a fixed order, so unlike a scatter the sum is deterministic and runs on all cores.
+    """
+    # Without dilation only every stride-th tap can land on a given pixel.
+    counts = tuple(
+        ceil_div(k, s) if d == 1 else k for k, s, d in zip(g.kernel, g.stride, g.dilation)
+    )
+
+    def nth(number: Index) -> Array:
+        window, flat_tap, covered = [], 0, jnp.ones((), bool)
+        for j, at, n, k, s, d in zip(
+            unravel(number, counts), pixels, windows, g.kernel, g.stride, g.dilation
+        ):
+            tap = lax.rem(at, np.int32(s)) + j * s if d == 1 and s > 1 else j
+            offset = at - tap * d
+            window.append(lax.div(offset, np.int32(s)))
+            covered &= (at >= 0) & (offset >= 0) & (window[-1] < n) & (tap < k)
+            if d > 1 and s > 1:
+                covered &= lax.rem(offset, np.int32(s)) == 0
+            flat_tap = flat_tap * k + tap
+        return term(window, flat_tap, covered)
+
+    return sum_terms(math.prod(counts), nth)
+
+
+def overlap_add(
+    columns: Array, g: Geometry, origin: Sequence[Index], extent: Shape, dtype: np.dtype
+) -> Array:
+    """col2im of `(N, *windows, taps, C)` onto the box of `extent` pixels at `origin`."""
+    shape = (columns.shape[0], *extent)
+    pixels = [positions(shape, axis) + i for axis, i in enumerate(origin, 1)]
+
+    def term(window: list[Array], tap: Index, covered: Array) -> Array:
+        return take_pixels(columns, [positions(shape, 0), *window, tap], covered).astype(dtype)
+
+    return sum_over_windows(g, columns.shape[1:-2], pixels, term)
+
+
+def overlap_add_blocks(
+    columns_of: Callable[[Block], Array],
+    g: Geometry,
+    blocks: Blocks,
+    channels: int,
+    dtype: np.dtype,
+) -> Array:
+    """col2im of columns that exist one block at a time."""
+    if blocks.size[1:] == g.out:
+        images = Blocks((blocks.grid[0],), blocks.size[:1])
+
+        def whole_images(block: Block) -> Array:
+            columns = columns_of(Block([*block.start, *[0] * g.rank], blocks.size))
+            return overlap_add(columns, g, g.low, g.size, dtype)
+
+        return images.map(whole_images, (*g.size, channels), dtype)
+
+    extent = tuple(map(min, g.footprint(blocks.size[1:]), g.size))
+
+    def add(block: Block, image: Array) -> Array:
+        corner = [i * s - lo for i, s, lo in zip(block.start[1:], g.stride, g.low)]
+        start = [_clip(i, n - e) for i, n, e in zip(corner, g.size, extent)]
+        origin = [i - c for i, c in zip(start, corner)]
+        part = overlap_add(block.fresh(columns_of(block)), g, origin, extent, dtype)
+        start = [block.start[0], *start]
+        return write(image, start, read(image, start, part.shape) + part)
+
+    return blocks.fold(add, jnp.zeros((blocks.grid[0], *g.size, channels), dtype))
+
+
+def _clip(i: Index, top: int) -> Index:
+    return min(max(i, 0), top) if isinstance(i, int) else jnp.clip(i, 0, top)

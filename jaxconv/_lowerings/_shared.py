@@ -1,0 +1,112 @@
+"""What lowerings have in common: the block schedule, and GEMMs that sum in the right type."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxconv._blocks import Block, Blocks
+from jaxconv._geometry import Shape
+from jaxconv._problem import Op, Problem
+
+MIB = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    blocks: Blocks
+    workspace: int  # bytes of columns in one block
+    gemm: Shape | None = None  # (GEMMs, M, K, N) in one block
+
+
+def workspace(p: Problem) -> int:
+    if p.workspace is not None:
+        return p.workspace
+    if not p.on_cpu:
+        return 1024 * MIB  # A loop step costs kernel launches, so split only to save memory.
+    # Columns should stay in cache, and a buffer past 32 MB is page-faulted afresh on every call.
+    # But each block reads the whole kernel, so a large kernel needs large blocks to pay for it.
+    kernel = math.prod(p.shape("kernel", ())) * p.accumulator.itemsize
+    return min(max(4 * MIB, 2 * kernel), 16 * MIB)
+
+
+def fit(p: Problem, grid: Shape, position_bytes: int) -> Schedule:
+    """The largest blocks of `(batch, *grid)` that fit the workspace."""
+    blocks = Blocks.of_at_most(workspace(p) // position_bytes, (p.batch, *grid))
+    return Schedule(blocks, math.prod(blocks.size) * position_bytes)
+
+
+def column_schedule(p: Problem) -> Schedule:
+    """Blocks for one GEMM per group, between columns and `y`."""
+    depth, width = p.geometry.taps * p.group_channels, p.group_features
+    column_type = p.accumulator if p.op is Op.INPUT_GRAD else p.operand_dtype
+    position_bytes = max(depth * column_type.itemsize, width * p.accumulator.itemsize) * p.groups
+    schedule = fit(p, p.geometry.out, position_bytes)
+    return dataclasses.replace(schedule, gemm=gemm_shape(p, math.prod(schedule.blocks.size)))
+
+
+def gemm_shape(p: Problem, rows: int) -> Shape:
+    depth, width = p.geometry.taps * p.group_channels, p.group_features
+    return {
+        Op.FORWARD: (p.groups, rows, depth, width),
+        Op.INPUT_GRAD: (p.groups, rows, width, depth),
+        Op.KERNEL_GRAD: (p.groups, width, rows, depth),
+    }[p.op]
+
+
+def einsum(spec: str, a: Array, b: Array, p: Problem) -> Array:
+    """A contraction summed in `p.accumulator`."""
+    native = {("bfloat16", "float32"), ("float16", "float32"), ("int8", "int32")}
+    if (a.dtype.name, p.accumulator.name) not in native:
+        a, b = a.astype(p.accumulator), b.astype(p.accumulator)
+    return jnp.einsum(spec, a, b, precision=p.precision, preferred_element_type=p.accumulator)
+
+
+def _grouped(kernel: Array, p: Problem) -> Array:
+    """The kernel as `(groups, taps * channels, features)`."""
+    return kernel.reshape(-1, p.groups, p.group_features).transpose(1, 0, 2)
+
+
+def _grouped_columns(columns: Array, p: Problem) -> Array:
+    """Columns as `(groups, positions, taps * channels)`."""
+    columns = columns.reshape(-1, p.geometry.taps, p.groups, p.group_channels)
+    return columns.transpose(2, 0, 1, 3).reshape(p.groups, -1, p.geometry.taps * p.group_channels)
+
+
+def columns_times_kernel(columns: Array, kernel: Array, p: Problem) -> Array:
+    """`columns @ W`, as `(positions, groups, features)`."""
+    y = einsum("gmk,gko->gmo", _grouped_columns(columns, p), _grouped(kernel, p), p)
+    return y.transpose(1, 0, 2)
+
+
+def dy_times_kernel(dy: Array, kernel: Array, p: Problem) -> Array:
+    """`dy @ W.T`, as `(*positions, taps, channels)`."""
+    rows = dy.reshape(-1, p.groups, p.group_features)
+    columns = einsum("mgo,gko->gmk", rows, _grouped(kernel, p), p)
+    columns = columns.reshape(p.groups, -1, p.geometry.taps, p.group_channels)
+    return columns.transpose(1, 2, 0, 3).reshape(*dy.shape[:-1], p.geometry.taps, p.channels)
+
+
+def sum_columns_times_dy(
+    columns_of: Callable[[Block], Array], dy: Array, blocks: Blocks, p: Problem
+) -> Array:
+    """`columns.T @ dy` summed over blocks, in the shape of the kernel."""
+
+    def part(block: Block) -> Array:
+        columns = _grouped_columns(block.fresh(columns_of(block)), p)
+        rows = block.fresh(block.read(dy)).reshape(-1, p.groups, p.group_features)
+        rows = rows.transpose(1, 2, 0)
+        if p.on_cpu:
+            rows = lax.optimization_barrier(rows)
+        return einsum("gom,gmk->gok", rows, columns, p)
+
+    shape = (p.groups, p.group_features, p.geometry.taps * p.group_channels)
+    return blocks.sum(part, shape, p.accumulator).transpose(2, 0, 1).reshape(p.shape("kernel", ()))
+
+
+def mirrored_kernel(kernel: Array, p: Problem) -> Array:
+    """The kernel of `p.mirrored()`: taps reversed, channels and features exchanged."""
+    taps = kernel.reshape(-1, p.group_channels, p.groups, p.group_features)[::-1]
+    return taps.transpose(0, 3, 2, 1).reshape(*p.geometry.kernel, p.group_features, p.channels)
