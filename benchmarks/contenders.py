@@ -1,0 +1,138 @@
+"""One layer, as jaxconv, lax and PyTorch each compute it."""
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxconv
+
+SUITE = Path(__file__).with_name("suite.jsonl")
+
+
+@dataclasses.dataclass
+class Layer:
+    """A line of a shapes file. A "deconv" has its own sizes and the forward layer's padding."""
+
+    name: str
+    op: str
+    batch: int
+    groups: int
+    c_in: int
+    c_out: int
+    input: list
+    output: list
+    kernel: list
+    stride: list
+    dilation: list
+    pad_lo: list
+    pad_hi: list
+
+    @property
+    def padding(self):
+        return list(zip(self.pad_lo, self.pad_hi))
+
+    @property
+    def output_padding(self):
+        axes = zip(self.input, self.output, self.kernel, self.stride, self.dilation, self.padding)
+        return [m - ((n - 1) * s + (k - 1) * d + 1 - sum(p)) for n, m, k, s, d, p in axes]
+
+    def arrays(self):
+        """A random input, kernel and cotangent, channels last."""
+        c, o = (self.c_in, self.c_out) if self.op == "conv" else (self.c_out, self.c_in)
+        shapes = [
+            (self.batch, *self.input, self.c_in),
+            (*self.kernel, c // self.groups, o),
+            (self.batch, *self.output, self.c_out),
+        ]
+        rng = np.random.default_rng(0)
+        return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def read_layers(path=SUITE):
+    return [Layer(**json.loads(line)) for line in Path(path).read_text().splitlines() if line]
+
+
+def channels_first(x, kernel, dy):
+    return np.moveaxis(x, -1, 1), np.moveaxis(kernel, (-1, -2), (0, 1)), np.moveaxis(dy, -1, 1)
+
+
+def by_jaxconv(layer, **options):
+    options |= {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
+    if layer.op == "conv":
+        return functools.partial(jaxconv.conv, groups=layer.groups, **options)
+    return functools.partial(
+        jaxconv.conv_transpose, output_shape=layer.output, groups=layer.groups, **options
+    )
+
+
+def by_lax(layer, layout="channels_last", **options):
+    s = "DHW"[-len(layer.kernel) :]
+    image, kernel = (f"N{s}C", f"{s}IO") if layout == "channels_last" else (f"NC{s}", f"OI{s}")
+    options |= {"rhs_dilation": layer.dilation, "dimension_numbers": (image, kernel, image)}
+    if layer.op == "conv":
+        options |= {"window_strides": layer.stride, "feature_group_count": layer.groups}
+        return functools.partial(lax.conv_general_dilated, padding=layer.padding, **options)
+    if layer.groups != 1:
+        raise SystemExit(f"{layer.name}: lax.conv_transpose has no groups.")
+    axes = zip(layer.kernel, layer.dilation, layer.padding, layer.output_padding)
+    padding = [((k - 1) * d - lo, (k - 1) * d - hi + extra) for k, d, (lo, hi), extra in axes]
+    return functools.partial(
+        lax.conv_transpose, strides=layer.stride, padding=padding, transpose_kernel=True, **options
+    )
+
+
+def training_step(f):
+    def step(x, kernel, dy):
+        y, pull_back = jax.vjp(f, x, kernel)
+        return y, *pull_back(dy)
+
+    return step
+
+
+def jax_calls(f, arrays):
+    """The forward pass and the training step, as calls without arguments."""
+    x, kernel, dy = map(jnp.asarray, arrays)
+    return {
+        "forward": functools.partial(jax.jit(f), x, kernel),
+        "train": functools.partial(jax.jit(training_step(f)), x, kernel, dy),
+    }
+
+
+def torch_calls(torch, layer, arrays):
+    """The same calls for each of PyTorch's memory formats, with channels-last views as results."""
+    rank, functional = len(layer.kernel), torch.nn.functional
+    options = {"stride": layer.stride, "dilation": layer.dilation, "groups": layer.groups}
+    if layer.op == "conv":
+        f = functools.partial(getattr(functional, f"conv{rank}d"), **options)
+    else:
+        options["output_padding"] = layer.output_padding
+        f = functools.partial(getattr(functional, f"conv_transpose{rank}d"), **options)
+
+    def calls(memory_format):
+        x, kernel, dy = (
+            torch.tensor(a).contiguous(memory_format=memory_format).requires_grad_()
+            for a in channels_first(*arrays)
+        )
+
+        def view(a, source=1, destination=-1):
+            return a.detach().movedim(source, destination).numpy()
+
+        @torch.no_grad()
+        def forward():
+            return view(f(x, kernel, padding=layer.pad_lo))
+
+        def train():
+            y = f(x, kernel, padding=layer.pad_lo)
+            dx, dk = torch.autograd.grad(y, (x, kernel), dy)
+            return view(y), view(dx), view(dk, (0, 1), (-1, -2))
+
+        return {"forward": forward, "train": train}
+
+    last = {2: [torch.channels_last], 3: [torch.channels_last_3d]}.get(rank, [])
+    return [calls(memory_format) for memory_format in (torch.contiguous_format, *last)]

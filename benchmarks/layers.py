@@ -1,0 +1,117 @@
+"""Times convolution layers in jaxconv, lax and PyTorch: forward, and as a training step."""
+
+import argparse
+import dataclasses
+import importlib
+import importlib.util
+import json
+import re
+import statistics
+from pathlib import Path
+
+import jax
+from tqdm.auto import tqdm
+
+from benchmarks import contenders, timing
+
+MODES = ("forward", "train")
+
+
+def measure(layer, algorithm="auto", torch=None, rounds=5):
+    """Milliseconds, as `{mode: {library: time}}`."""
+    arrays = layer.arrays()
+    calls = {
+        "lax": contenders.jax_calls(contenders.by_lax(layer), arrays),
+        "jaxconv": contenders.jax_calls(contenders.by_jaxconv(layer, algorithm=algorithm), arrays),
+    }
+    if torch and layer.pad_lo == layer.pad_hi:
+        formats = contenders.torch_calls(torch, layer, arrays)
+        calls |= {f"torch {i}": each for i, each in enumerate(formats)}
+    result = {}
+    for mode in MODES:
+        racing = {name: each[mode] for name, each in calls.items()}
+        results = {name: call() for name, call in racing.items()}
+        timing.check_agreement(f"{layer.name}, {mode}", results, timing.float32_tolerance())
+        del results
+        times = timing.race(racing, rounds)
+        result[mode] = {name: times.pop(name) for name in ("jaxconv", "lax")}
+        if times:
+            result[mode]["torch"] = min(times.values())
+    return result
+
+
+def peers(results):
+    return [p for p in ("lax", "torch") if all(p in r["train"] for r in results.values())]
+
+
+def speedups(results, mode, peer):
+    return [times[mode][peer] / times[mode]["jaxconv"] for times in results.values()]
+
+
+def report(results):
+    columns = {"layer": [*results, "geometric mean"]}
+    for mode in MODES:
+        columns[f"{mode}, ms"] = [*(times[mode]["jaxconv"] for times in results.values()), ""]
+        for peer in peers(results):
+            ratios = speedups(results, mode, peer)
+            columns[f"{mode} vs {peer}"] = [*ratios, statistics.geometric_mean(ratios)]
+    return timing.table([list(columns), *zip(*columns.values())])
+
+
+def chart(results, title):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.5 + 0.24 * len(results)), layout="constrained")
+    labels = {"forward": "forward", "train": "training step", "lax": "lax", "torch": "PyTorch"}
+    for axes, mode in zip(figure.subplots(1, 2, sharey=True), MODES):
+        for i, peer in enumerate(peers(results)):
+            ratios = speedups(results, mode, peer)
+            label = f"against {labels[peer]}: {statistics.geometric_mean(ratios):.2f}x"
+            rows = [row + 0.4 * i - 0.2 for row in range(len(ratios))]
+            axes.barh(rows, [ratio - 1 for ratio in ratios], 0.4, left=1, label=label)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(xscale="log", title=labels[mode], xlabel="jaxconv's speed-up")
+        axes.set(yticks=range(len(results)), yticklabels=results, ylim=(len(results) - 0.4, -0.6))
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.tick_params(axis="x", which="minor", labelbottom=False)
+        axes.legend(loc="upper right", title="geometric mean")
+    figure.suptitle(title)
+    return figure
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", type=Path, default=contenders.SUITE, help="a JSON Lines file")
+    parser.add_argument("--filter", default="", help="a regular expression for layer names")
+    parser.add_argument("--batch", type=int, help="use this batch size for every layer")
+    parser.add_argument("--algorithm", default="auto")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each library takes")
+    parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
+    parser.add_argument("--json", type=Path, default="benchmark.json", help="where results go")
+    parser.add_argument("--chart", type=Path, help="also draw the speed-ups into this image")
+    args = parser.parse_args(argv)
+
+    layers = [
+        each for each in contenders.read_layers(args.shapes) if re.search(args.filter, each.name)
+    ]
+    if not layers:
+        parser.error(f"no layer in {args.shapes} matches {args.filter!r}")
+    torch, title = None, timing.machine()
+    if not args.no_torch and jax.default_backend() == "cpu" and importlib.util.find_spec("torch"):
+        torch = importlib.import_module("torch")
+        title += f", PyTorch {torch.__version__}"
+
+    results = {}
+    for layer in (progress := tqdm(layers, unit="layer")):
+        progress.set_description(layer.name)
+        layer = dataclasses.replace(layer, batch=args.batch or layer.batch)
+        results[layer.name] = measure(layer, args.algorithm, torch, args.rounds)
+    print(f"{title}. Above 1, jaxconv is faster.\n\n{report(results)}")
+    record = {"machine": title, "algorithm": args.algorithm, "milliseconds": results}
+    args.json.write_text(json.dumps(record, indent=1))
+    if args.chart:
+        chart(results, title).savefig(args.chart, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
