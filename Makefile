@@ -1,0 +1,28 @@
+# Each target sets up its own virtual environment. Pass options as ARGS="...".
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test bench lint
+
+demo: $(VENV)/has-demo
+	$(BIN)/python examples/denoise.py $(ARGS)
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.layers $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# PINS adds requirements, such as PINS="jax==0.10.2".
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	touch $@

@@ -1,0 +1,119 @@
+"""Trains a small denoiser on the left of a photograph, and tests it on the right."""
+
+import argparse
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import skimage.data
+from matplotlib.figure import Figure
+from PIL import Image, ImageOps
+from tqdm import trange
+
+import jaxconv
+
+NOISE, PATCH, BATCH, WIDTH = 0.1, 32, 16, 32
+
+
+def initial_kernels(rng):
+    block = {"depthwise": (3, 3, 1, WIDTH), "mix": (1, 1, WIDTH, WIDTH)}
+    shapes = {"down": (4, 4, 3, WIDTH), "blocks": [block] * 3, "up": (4, 4, 3, WIDTH)}
+    kernels = jax.tree.map(
+        lambda shape: rng.standard_normal(shape, np.float32) / np.prod(shape[:-1]) ** 0.5,
+        shapes,
+        is_leaf=lambda shape: isinstance(shape, tuple),
+    )
+    return kernels | {"up": 0 * kernels["up"]}  # The untrained network returns its input.
+
+
+def denoise(kernels, noisy):
+    h = jaxconv.conv(noisy - 0.5, kernels["down"], stride=2, padding="SAME")
+    for block in kernels["blocks"]:
+        spread = jaxconv.conv(h, block["depthwise"], padding="SAME", groups=WIDTH)
+        h += jaxconv.conv(jax.nn.relu(spread), block["mix"])
+    size = noisy.shape[-3:-1]
+    return noisy + jaxconv.conv_transpose(
+        h, kernels["up"], stride=2, padding="SAME", output_shape=size
+    )
+
+
+def add_noise(rng, image):
+    return image + NOISE * rng.standard_normal(image.shape, np.float32)
+
+
+def train(rng, image, steps):
+    kernels = initial_kernels(rng)
+    optimizer = optax.adam(optax.cosine_decay_schedule(5e-3, steps))
+    state = optimizer.init(kernels)
+
+    @jax.jit
+    def step(kernels, state, noisy, clean):
+        loss, grads = jax.value_and_grad(lambda k: jnp.mean((denoise(k, noisy) - clean) ** 2))(
+            kernels
+        )
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(kernels, updates), state, loss
+
+    for _ in (progress := trange(steps, desc="training")):
+        corners = rng.integers(0, np.subtract(image.shape[:2], PATCH - 1), (BATCH, 2))
+        clean = np.stack([image[i : i + PATCH, j : j + PATCH] for i, j in corners])
+        kernels, state, loss = step(kernels, state, add_noise(rng, clean), clean)
+        progress.set_postfix(loss=f"{loss:.5f}", refresh=False)
+    return kernels
+
+
+def psnr(image, clean):
+    return -10 * np.log10(np.mean((np.clip(image, 0, 1) - clean) ** 2))
+
+
+def read_photograph(path):
+    if path is None:
+        return skimage.data.chelsea()
+    with Image.open(path) as photo:
+        if photo.mode.startswith("I"):  # Converting 16-bit grey to RGB would clip it.
+            photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
+        photo = ImageOps.exif_transpose(photo).convert("RGB")
+    photo.thumbnail((1024, 1024))
+    return np.asarray(photo)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--image", type=Path, help="your own photograph (default: a cat)")
+    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--output", type=Path, default="denoised.png")
+    args = parser.parse_args(argv)
+    if args.steps < 1:
+        parser.error(f"--steps must be at least 1, got {args.steps}")
+    try:
+        image = read_photograph(args.image).astype(np.float32) / 255
+    except OSError as error:
+        parser.error(f"cannot read --image: {error}")
+    if min(image.shape[:2]) < 2 * PATCH:
+        parser.error(f"the image must be at least {2 * PATCH} pixels a side, got {image.shape[:2]}")
+
+    rng = np.random.default_rng(0)
+    seen, clean = np.split(image, [image.shape[1] * 3 // 5], axis=1)
+    kernels = train(rng, seen, args.steps)
+    noisy = add_noise(rng, clean)
+    denoised = np.asarray(denoise(kernels, noisy))
+    before, after = psnr(noisy, clean), psnr(denoised, clean)
+    print(f"PSNR on the part not trained on: {before:.1f} dB before, {after:.1f} dB after")
+
+    panels = {
+        "original": clean,
+        f"noisy, {before:.1f} dB": noisy,
+        f"denoised, {after:.1f} dB": denoised,
+    }
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    for axes, (title, panel) in zip(figure.subplots(1, 3), panels.items()):
+        axes.imshow(np.clip(panel, 0, 1))
+        axes.set(title=title, xticks=[], yticks=[])
+    figure.savefig(args.output)
+    print(f"Saved {args.output}")
+
+
+if __name__ == "__main__":
+    main()

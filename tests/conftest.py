@@ -1,0 +1,37 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+jax.config.update("jax_num_cpu_devices", 4)
+# Accelerators multiply float32 in fewer bits by default, which the tolerances do not allow for.
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "float32")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    phases=[Phase.generate],
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def strict():
+    """The library must not lean on implicit promotion, which users may have switched off."""
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

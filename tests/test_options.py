@@ -1,0 +1,154 @@
+"""What the options accept and refuse, and what `explain` reports."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxconv import col2im, conv, conv_kernel_grad, conv_transpose, explain, im2col
+from tests.helpers import assert_close, random, shaped
+
+X, KERNEL, Y = (np.ones(shape, np.float32) for shape in [(2, 6, 7, 4), (3, 2, 4, 6), (2, 4, 6, 6)])
+P = functools.partial
+
+ERRORS = {
+    "x must be an array, got list": P(conv, [[1.0]], KERNEL),
+    "x needs 2 spatial axes and a channel axis": P(conv, X[0, 0], KERNEL),
+    "kernel must have shape (*K, C/groups, O)": P(conv, X, KERNEL[0, 0]),
+    "has 4 channels, but a kernel of shape (3, 2, 4, 6) with groups=2 takes 8": P(
+        conv, X, KERNEL, groups=2
+    ),
+    "groups=4 must divide": P(conv, X, KERNEL[:, :, :1], groups=4),
+    "stride must have one entry per spatial axis (2)": P(conv, X, KERNEL, stride=(1, 2, 3)),
+    "stride must be an integer, got True": P(conv, X, KERNEL, stride=True),
+    "stride must be static": P(jax.jit(conv), X, KERNEL, stride=2),
+    "write [(1, 2)]": P(conv, X[0], KERNEL[0], padding=(1, 2)),
+    "an int or a (low, high) pair per axis": P(conv, X, KERNEL, padding=[(1, 2, 3), 1]),
+    "padding must be one of ['VALID', 'SAME'": P(conv, X, KERNEL, padding="full"),
+    "padding_mode must be one of": P(conv, X, KERNEL, padding_mode="mirror"),
+    "has nothing to repeat": P(conv, X[:, :0], KERNEL, padding=2, padding_mode="wrap"),
+    "layout must be one of": P(conv, X, KERNEL, layout="NHWC"),
+    "algorithm must be one of": P(conv, X, KERNEL, algorithm="fft"),
+    "'depthwise' does not apply: it needs one channel": P(conv, X, KERNEL, algorithm="depthwise"),
+    "'reshape' does not apply: its windows must be": P(conv, X, KERNEL, algorithm="reshape"),
+    "workspace must be from 1": P(conv, X, KERNEL, workspace=0),
+    "precision must be None": P(conv, X, KERNEL, precision="exact"),
+    "int32 cannot hold sums of float32": P(conv, X, KERNEL, preferred_element_type="int32"),
+    "would drop the imaginary part": P(im2col, X * 1j, (2, 2), dtype="float32"),
+    "dtype must be a dtype": P(im2col, X, (2, 2), dtype="wide"),
+    "y has 4 channels": P(conv_transpose, X, KERNEL),
+    "come from sizes 9 to 10, not 11": P(
+        conv_transpose, Y, KERNEL, stride=2, output_shape=(11, 12)
+    ),
+    "output_shape must have one entry": P(conv_transpose, Y, KERNEL, output_shape=X.shape),
+    "output_padding must be below the stride": P(conv_transpose, Y, KERNEL, output_padding=1),
+    "combined with padding='SAME'": P(
+        conv_transpose, Y, KERNEL, stride=2, padding="same", output_padding=1
+    ),
+    "combined with output_shape": P(
+        conv_transpose, Y, KERNEL, stride=2, output_padding=1, output_shape=(10, 13)
+    ),
+    "crops the whole result": P(conv_transpose, Y, KERNEL, padding=3),
+    "spatial shape (4, 5) of conv's result": P(conv_kernel_grad, X, Y, (3, 3)),
+    "Write (3,) for a signal or (3, 3) for an image": P(im2col, X, 3),
+    "fill_value=-inf is not a value of int32": P(im2col, X, (2, 2), dtype=int, fill_value=-np.inf),
+    "fill_value must be a scalar": P(im2col, X, (2, 2), fill_value=np.ones(4)),
+    "multiple of the 4 taps": P(col2im, Y, (5, 7), (2, 2)),
+    "cols needs at least 5 axes": P(col2im, Y, (5, 7), (2, 2), flatten=False),
+    "reduce must be one of": P(col2im, Y, (6, 7), (3, 2), reduce="max"),
+    "dtype=uint8 cannot hold a mean": P(col2im, Y, (6, 7), (3, 2), reduce="mean", dtype="uint8"),
+}
+
+
+@pytest.mark.parametrize("message", ERRORS)
+def test_errors_name_the_cause(message):
+    with pytest.raises((ValueError, TypeError), match=re.escape(message)):
+        ERRORS[message]()
+
+
+def test_spellings_of_one_call(rng):
+    x, kernel = random(rng, X.shape), random(rng, KERNEL.shape)
+    expected = conv(x, kernel, stride=2, padding=((1, 1), (0, 2)), padding_mode="circular")
+    for stride, padding, mode in [
+        ([2, 2], [1, [0, 2]], "WRAP"),
+        (np.int64(2), np.array([[1, 1], [0, 2]]), ["wrap", "Circular"]),
+        (np.array([2, 2], np.uint8), (np.int8(1), (0, 2)), "circular"),
+    ]:
+        y = conv(
+            x, kernel, stride=stride, padding=padding, padding_mode=mode, layout="Channels_Last"
+        )
+        np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({}, (9, 17)),
+        ({"padding": 1, "output_padding": (1, 2)}, (8, 17)),
+        ({"padding": "SAME"}, (8, 18)),
+        ({"padding": "SAME_LOWER"}, (8, 18)),
+        ({"padding": "CAUSAL", "dilation": 2}, (8, 18)),
+    ],
+)
+def test_default_transposed_size(options, size):
+    assert jax.eval_shape(P(conv_transpose, stride=(2, 3), **options), Y, KERNEL).shape[1:3] == size
+
+
+def test_operands_promote_and_gradients_keep_their_types(rng):
+    x, kernel = random(rng, X.shape, "bfloat16"), random(rng, KERNEL.shape)
+    assert_close(conv(x, kernel), conv(x.astype("float32"), kernel))
+    grads = jax.grad(lambda *a: conv(*a).sum(), (0, 1))(x, kernel)
+    assert [g.dtype for g in grads] == ["bfloat16", "float32"]
+    pixels = random(rng, X.shape, "uint8")
+    grad = jax.grad(lambda kernel: conv(pixels, kernel).sum())(kernel)
+    assert_close(grad, conv_kernel_grad(pixels.astype("float32"), Y, (3, 2)))
+
+
+def test_integer_sums_wrap_and_bool_sums_count(rng):
+    x, kernel = random(rng, X.shape, "int8"), random(rng, KERNEL.shape, "int8")
+    exact = np.asarray(conv(x, kernel, preferred_element_type="int32"))
+    np.testing.assert_array_equal(conv(x, kernel), exact.astype("int8"), strict=True)
+    assert_close(conv(x, kernel, preferred_element_type="float32"), exact)
+    np.testing.assert_array_equal(
+        conv(X > 0, KERNEL > 0), np.full(Y.shape, 24, "int32"), strict=True
+    )
+
+
+def test_precision_reaches_the_gemm():
+    def ambient(x, kernel):
+        with jax.default_matmul_precision("highest"):
+            return conv(x, kernel)
+
+    for f in (P(conv, precision="highest"), ambient):
+        assert "HIGHEST" in jax.jit(f).lower(X, KERNEL).as_text()
+
+
+@pytest.mark.parametrize("positions", [10007, 10008, 10240])
+def test_awkward_lengths_get_full_blocks(positions):
+    plan = explain(
+        shaped(positions + 2, 32), shaped(3, 32, 32), algorithm="im2col", workspace=2**20
+    )
+    for step in plan.steps:
+        assert step.blocks == 4
+        assert 0.9 * 2**20 < step.workspace <= 2**20
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "lowering"),
+    [
+        ((3, 3, 1, 32), {"groups": 16}, "depthwise"),
+        ((1, 1, 16, 8), {}, "reshape"),
+        ((4, 4, 16, 8), {"stride": 4}, "reshape"),
+    ],
+)
+def test_auto_picks(kernel, options, lowering):
+    x, kernel = shaped(2, 12, 12, 16), shaped(*kernel)
+    plan = explain(x, kernel, **options)
+    assert {step.lowering for step in plan.steps} == {lowering}
+    assert f"<td>{lowering}</td>" in plan._repr_html_()
+    grad = jax.value_and_grad(lambda *a: jnp.sum(conv(*a, **options) ** 2), (0, 1))
+    absent = {"depthwise": "dot_general", "reshape": "gather"}[lowering]
+    assert f"stablehlo.{absent}" not in jax.jit(grad).lower(x, kernel).as_text()

@@ -1,0 +1,66 @@
+"""Temporary memory and program size stay bounded. Nothing here is run, only compiled."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxconv
+from tests.helpers import shaped
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="bounds are the CPU's")
+
+
+def compile_training_step(f, x, kernel):
+    step = jax.value_and_grad(lambda x, kernel: jnp.sum(f(x, kernel) ** 2), (0, 1))
+    return jax.jit(step).lower(shaped(*x), shaped(*kernel)).compile()
+
+
+def assert_bounded_memory(f, x, kernel):
+    temporary = compile_training_step(f, x, kernel).memory_analysis().temp_size_in_bytes
+    assert temporary <= 3 * 4 * math.prod(x) + 64e6
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "im2col"])
+@pytest.mark.parametrize(
+    ("x", "k", "mapped"),
+    [
+        ((80, 56, 56, 64), 3, False),
+        ((80, 56, 56, 64), 3, True),
+        ((1, 2800, 2800, 32), 3, False),
+        ((1, 96, 96, 96, 16), 5, False),
+    ],
+)
+def test_memory(algorithm, x, k, mapped):
+    f = functools.partial(jaxconv.conv, padding="SAME", algorithm=algorithm)
+    kernel = (*[k] * (len(x) - 2), x[-1], x[-1])
+    assert_bounded_memory(jax.vmap(f, (0, None)) if mapped else f, x, kernel)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ((7, 7, 1, 32), {"algorithm": "depthwise", "groups": 32}),
+        ((2, 2, 32, 64), {"algorithm": "reshape", "stride": 2}),
+        ((5, 5, 32, 64), {"algorithm": "im2col", "stride": 2}),
+    ],
+)
+def test_memory_of_every_lowering(kernel, options):
+    f = functools.partial(jaxconv.conv, padding="SAME", **options)
+    assert_bounded_memory(f, (1, 2800, 2800, 32), kernel)
+
+
+@pytest.mark.parametrize(
+    ("x", "kernel", "groups"),
+    [
+        ((2, 64, 64, 32), (31, 31, 1, 32), 32),
+        ((2, 4096, 16), (1024, 16, 32), 1),
+        ((2, 4096, 16), (1024, 1, 16), 16),
+        ((2, 4096, 1), (1024, 1, 16), 1),
+    ],
+)
+def test_large_kernels_are_not_unrolled(x, kernel, groups):
+    f = functools.partial(jaxconv.conv, padding="SAME", groups=groups)
+    assert compile_training_step(f, x, kernel).as_text().count("\n") < 5000

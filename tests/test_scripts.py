@@ -1,0 +1,41 @@
+"""The demo and the benchmarks run, and say what they should."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image
+
+from benchmarks import layers, timing
+from examples import denoise
+
+
+def test_demo_learns_from_the_users_photograph(tmp_path, capsys):
+    photo, output = tmp_path / "photo.jpg", tmp_path / "out.png"
+    Image.fromarray(skimage.data.camera()[100:171, 200:303]).save(photo)
+    denoise.main(["--image", str(photo), "--steps", "80", "--output", str(output)])
+    before, after = map(float, re.findall(r"([\d.]+) dB", capsys.readouterr().out))
+    assert after > before + 2
+    assert output.stat().st_size > 10_000
+
+
+def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
+    up = {"name": "up", "op": "deconv", "batch": 2, "groups": 1, "c_in": 4, "c_out": 3}
+    up |= {"input": [5, 4], "output": [10, 9], "kernel": [3, 2], "stride": [2, 2]}
+    up |= {"dilation": [1, 2], "pad_lo": [1, 0], "pad_hi": [1, 0]}
+    shapes, output, chart = (tmp_path / name for name in ("shapes.jsonl", "out.json", "chart.png"))
+    shapes.write_text("\n".join(map(json.dumps, [up, up | {"name": "skipped"}])))
+    layers.main(
+        [f"--shapes={shapes}", "--filter=up", "--rounds=1", f"--json={output}", f"--chart={chart}"]
+    )
+    assert "geometric mean" in capsys.readouterr().out
+    assert list(json.loads(output.read_text())["milliseconds"]) == ["up"]
+    assert chart.exists()
+
+
+@pytest.mark.parametrize("wrong", [1.01, np.nan])
+def test_benchmarks_refuse_to_time_wrong_results(wrong):
+    with pytest.raises(SystemExit, match="disagree"):
+        timing.check_agreement("layer", {"a": np.ones(3), "b": np.full(3, wrong)}, 1e-4)
