@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._geometry import Shape, ceil_div
+from jaxconv._geometry import Shape, ceil_div, is_symbolic
 
 Index = Any  # A Python int where it is known while tracing, else an int32 array.
 
-_UNROLL = 50  # The most terms in one fused sum; a 7x7 kernel just fits.
+_UNROLL = 72  # The most terms in one fused sum: 7x7 taps fit, and 3x3 taps of 8 channels.
 
 
 def positions(shape: Shape, axis: int) -> Array:
@@ -78,24 +78,41 @@ def sum_terms(count: int, term: Callable[[Index], Array]) -> Array:
     )
 
 
+def materialize(compute: Callable[[], Array], cpu: bool) -> Array:
+    """`compute()`, as a loop of its own on CPU, with exactly its result's shape."""
+    if not cpu:
+        return compute()
+    # XLA fuses a following reshape into a gather, then divides every index to undo it, which
+    # stops vectorisation and makes the copy three times slower. Nothing is fused across a
+    # conditional. A barrier alone would do, but JAX 0.10 drops it before fusion.
+    traced = jax.jit(compute)
+    like = traced.eval_shape()
+    always = lax.optimization_barrier(True)
+    return lax.cond(always, traced, lambda: jnp.zeros(like.shape, like.dtype))
+
+
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """A box of positions. Its first `repeated` slices on `axis` were in the previous block too."""
+    """A box of positions. On each axis, its first `repeated` slices are in another block too."""
 
     start: Sequence[Index]
     size: Shape
-    axis: int = 0
-    repeated: Array | None = None
+    repeated: Sequence[Index] = ()
 
     def read(self, a: Array) -> Array:
         return read(a, self.start, self.size)
 
+    def coordinates(self, trailing: Shape = ()) -> list[Array]:
+        """One index array per axis, broadcastable over `(*size, *trailing)`."""
+        shape = (*self.size, *trailing)
+        return [positions(shape, axis) + i for axis, i in enumerate(self.start)]
+
     def fresh(self, a: Array, first_axis: int = 0) -> Array:
         """`a`, zeroed where a sum over blocks has already counted it."""
-        if self.repeated is None:
-            return a
-        new = positions(a.shape, first_axis + self.axis) >= self.repeated
-        return jnp.where(new, a, jnp.zeros((), a.dtype))
+        for axis, repeated in enumerate(self.repeated, first_axis):
+            if not isinstance(repeated, int):
+                a = jnp.where(positions(a.shape, axis) >= repeated, a, jnp.zeros((), a.dtype))
+        return a
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,15 +127,26 @@ class Blocks:
     size: Shape
 
     @classmethod
+    def whole(cls, grid: Shape) -> "Blocks":
+        return cls(grid, grid)
+
+    @classmethod
     def of_at_most(cls, limit: int, grid: Shape) -> "Blocks":
-        """The fewest blocks of `limit` positions or fewer, each contiguous in memory."""
+        """Large blocks of `limit` positions or fewer, each contiguous in memory."""
         size = []
         for n in reversed(grid):
-            if jax.export.is_symbolic_dim(n):
+            if is_symbolic(n):
                 size.append(n)
                 continue
-            size.append(ceil_div(n, ceil_div(n, max(limit, 1))) if n else 1)
-            limit //= max(n, 1)
+            fewest = ceil_div(n, max(limit, 1))
+            # A few more blocks are cheaper than masking an overlap.
+            exact = (
+                count
+                for count in range(fewest, min(fewest * 4 // 3, fewest + 64) + 1)
+                if n % count == 0
+            )
+            size.append(ceil_div(n, next(exact, fewest)))
+            limit //= n
         return cls(grid, tuple(reversed(size)))
 
     @property
@@ -134,12 +162,11 @@ class Blocks:
             0 if isinstance(i, int) else i * b
             for i, b in zip(unravel(number, self.counts), self.size)
         ]
-        for axis, (n, b) in enumerate(zip(self.grid, self.size)):
-            if n != b and n % b:
-                repeated = jnp.maximum(start[axis] - (n - b), 0)
-                start[axis] -= repeated
-                return Block(start, self.size, axis, repeated)
-        return Block(start, self.size)
+        repeated = [
+            jnp.maximum(i - (n - b), 0) if n != b and n % b else 0
+            for i, n, b in zip(start, self.grid, self.size)
+        ]
+        return Block([i - r for i, r in zip(start, repeated)], self.size, repeated)
 
     def map(self, compute: Callable[[Block], Array], cell: Shape, dtype: np.dtype) -> Array:
         """The array of shape `(*grid, *cell)` whose boxes are `compute(block)`."""

@@ -38,7 +38,8 @@ def conv(
     >>> jaxconv.conv(images, kernel, stride=2, padding="SAME").shape
     (8, 16, 16, 16)
 
-    With one group, `y[p, o] = sum over t, c of x[p*stride + t*dilation - low, c] * kernel[t, c, o]`.
+    With one group, `y[p, o]` sums over `t, c`:
+    `x[p*stride + t*dilation - low, c] * kernel[t, c, o]`.
 
     Args:
         x: `(*batch, *S, C)`, or channels first `(*batch, C, *S)`. Any number of batch axes.
@@ -52,10 +53,12 @@ def conv(
             for all axes, or one per axis.
         layout: `"channels_last"` or `"channels_first"`.
         groups: Splits `C` and `O` into this many independent convolutions. `C` is depthwise.
-        precision: As for `jnp.einsum`.
+        precision: As for `jnp.einsum`. `"highest"` also rules out Winograd's algorithm, which
+            rounds differently and can spread a NaN to nearby outputs.
         preferred_element_type: The dtype returned; by default the operands' promoted one. Sums
             are at least this wide, and at least float32 for floats.
-        algorithm: `"auto"`, or the name of a lowering. `explain` shows what runs.
+        algorithm: `"auto"` picks by rules, `"autotune"` by timing the candidates once; or the
+            name of a lowering, such as `"im2col"` or `"xla"`. `explain` shows what runs.
         workspace: The most bytes of columns to hold at once. One window's are always allowed.
         custom_vjp: Whether to differentiate through `jax.custom_vjp`. Pass `False` for `jax.jvp`
             and `jax.linear_transpose`, which JAX refuses on such a function, and under

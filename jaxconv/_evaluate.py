@@ -1,12 +1,13 @@
 """Layer 1: a problem computed by ordinary JAX operations, around the lowerings."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconv import _gather, _lowerings, _padding, _plan
-from jaxconv._blocks import Block
+from jaxconv import _gather, _lowerings, _padding, _plan, _planar
+from jaxconv._blocks import Blocks, materialize
 from jaxconv._problem import PASSES, ROLES, Op, Problem
 
 
@@ -19,20 +20,37 @@ def evaluator(p: Problem) -> Callable[..., Array]:
     folds = ROLES[p.op][-1] == "x" and inner.geometry.size != g.size
     if folds:
         inner = inner.replace(dtype=p.accumulator)
-    name = _plan.choose(inner) if p.op in PASSES else None
+    if p.op in PASSES:
+        compute = functools.partial(_lowerings.run, _plan.choose(inner), inner)
+    else:
+        compute = functools.partial(_im2col if p.op is Op.IM2COL else _col2im, inner)
 
     def evaluate(first: Array, *rest: Array) -> Array:
         if ROLES[p.op][0] == "x":
             first = _padding.extend(first, g)
-        result = _lowerings.run(name, inner, first, *rest) if name else _patches(inner, first)
+        result = compute(first, *rest).reshape(inner.shape(ROLES[p.op][-1], (p.batch,)))
         return (_padding.extend_transpose(result, g) if folds else result).astype(p.dtype)
 
     return evaluate
 
 
-def _patches(p: Problem, a: Array) -> Array:
+def _im2col(p: Problem, x: Array) -> Array:
     g = p.geometry
-    if p.op is Op.IM2COL:
-        return _gather.gather_windows(a, g, Block([0] * (g.rank + 1), (p.batch, *g.out)))
-    columns = a.reshape(p.batch, *g.out, g.taps, p.channels)
-    return _gather.overlap_add(columns, g, g.low, g.size, p.accumulator)
+    if p.taps_first and not _planar.obstacle(g):
+        planes = _padding.pad_zeros(x[:, None, ..., 0], _planar.margins(g), 2)
+        return _planar.unfold(planes, g, g.out, p.on_cpu)
+    gather = _gather.window_reader(x, g, p.on_cpu)
+    columns = materialize(lambda: gather(Blocks.whole((p.batch, *g.out))[0]), p.on_cpu)
+    return columns.reshape(p.batch, -1, g.taps).swapaxes(1, 2) if p.taps_first else columns
+
+
+def _col2im(p: Problem, columns: Array) -> Array:
+    g = p.geometry
+    if p.taps_first and not _planar.obstacle(g):
+        columns = columns.reshape(p.batch, *g.kernel, 1, *g.out)
+        planes = _planar.fold(columns, g, p.accumulator, p.on_cpu)
+        return _padding.crop(planes, _planar.margins(g), 2)
+    if p.taps_first:
+        columns = columns.reshape(p.batch, g.taps, -1).swapaxes(1, 2)
+    rows = columns.reshape(p.batch, *g.out, g.taps, p.channels)
+    return materialize(lambda: _gather.overlap_add(rows, g, g.low, g.size, p.accumulator), p.on_cpu)

@@ -26,18 +26,21 @@ class Step:
     gemm: Shape | None = None  # (GEMMs, M, K, N) in one block
     blocks: int = 0
     workspace: int = 0
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)  # what autotune measured
 
     def cells(self) -> list[str]:
         gemm = "-"
         if self.gemm:
             count, *sizes = self.gemm
             gemm = (f"{count} of " if count > 1 else "") + "x".join(map(str, sizes))
+        ranking = sorted(self.seconds, key=self.seconds.__getitem__)
         return [
             self.name,
             self.lowering,
             gemm,
             str(self.blocks),
             f"{self.workspace / 2**20:.2f} MiB",
+            ", ".join(f"{name} {1e3 * self.seconds[name]:.3g}" for name in ranking),
         ]
 
 
@@ -49,7 +52,9 @@ class Plan:
 
     def _table(self) -> list[list[str]]:
         header = ["pass", "lowering", "GEMM (MxKxN)", "blocks", "workspace"]
-        return [header, *(step.cells() for step in self.steps)]
+        table = [[*header, "measured, ms"], *(step.cells() for step in self.steps)]
+        measured = any(step.seconds for step in self.steps)
+        return table if measured else [row[:-1] for row in table]
 
     def __repr__(self) -> str:
         table = self._table()
@@ -89,7 +94,7 @@ def explain(
     pass             lowering  GEMM (MxKxN)  blocks  workspace
     forward          im2col    1568x576x64   16      3.45 MiB
     input gradient   im2col    1568x576x64   16      3.45 MiB
-    kernel gradient  im2col    64x1568x576   16      3.45 MiB
+    kernel gradient  im2col    576x1568x64   16      3.45 MiB
 
     It takes the arguments of `conv`, with `jax.ShapeDtypeStruct` allowed in place of arrays. The
     plan is for reading: its fields, and what `"auto"` picks, may change between releases.
@@ -120,4 +125,11 @@ def _step(p: Problem) -> Step:
         return Step(p.op.value, "none")
     name = _plan.choose(p)
     schedule = LOWERINGS[name].schedule(p)
-    return Step(p.op.value, name, schedule.gemm, schedule.blocks.count, schedule.workspace)
+    return Step(
+        p.op.value,
+        name,
+        schedule.gemm,
+        schedule.blocks.count,
+        schedule.workspace,
+        _plan.measurements(p),
+    )

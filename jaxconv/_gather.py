@@ -1,7 +1,7 @@
 """Window indices, the gather that copies windows, and its transpose.
 
-Images are `(N, *size, C)` and padding is zeros. Nothing is ever padded in memory: a tap outside
-the image reads row 0 and is then masked.
+Images are `(N, *size, C)` and padding is zeros. A tap outside the image reads row 0 and is then
+masked, which is as fast as reading a padded copy and saves making one.
 """
 
 import math
@@ -11,8 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._blocks import Block, Blocks, Index, positions, read, sum_terms, unravel, write
-from jaxconv._geometry import Geometry, Shape, ceil_div
+from jaxconv._blocks import (
+    Block,
+    Blocks,
+    Index,
+    materialize,
+    positions,
+    read,
+    sum_terms,
+    unravel,
+    write,
+)
+from jaxconv._geometry import INDEX_LIMIT, Geometry, Shape, ceil_div
+from jaxconv._padding import pad_zeros
 
 
 def take_rows(rows: Array, index: Array) -> Array:
@@ -23,6 +34,14 @@ def take_rows(rows: Array, index: Array) -> Array:
     width = rows.shape[1]
     taken = lax.gather(rows, index.reshape(-1, 1), numbers, (1, width), mode="promise_in_bounds")
     return taken.reshape(*index.shape, width)
+
+
+def take_runs(rows: Array, row: Array, column: Array, length: int) -> Array:
+    """`rows[row, column : column + length]` for broadcastable indices known to be in bounds."""
+    index = jnp.stack(jnp.broadcast_arrays(row, column), -1)
+    numbers = lax.GatherDimensionNumbers((1,), (0,), (0, 1))
+    taken = lax.gather(rows, index.reshape(-1, 2), numbers, (1, length), mode="promise_in_bounds")
+    return taken.reshape(*index.shape[:-1], length)
 
 
 def take_pixels(x: Array, coordinates: Sequence[Array], inside: Array | None) -> Array:
@@ -54,10 +73,33 @@ def tap_coordinates(
 def gather_windows(x: Array, g: Geometry, block: Block) -> Array:
     """im2col for one block of windows: `(*block.size, *g.kernel, C)`."""
     shape = (*block.size, *g.kernel)
-    example, *windows = (positions(shape, axis) + i for axis, i in enumerate(block.start))
+    example, *windows = block.coordinates(g.kernel)
     taps = [positions(shape, axis) for axis in range(g.rank + 1, len(shape))]
     coordinates, inside = tap_coordinates(g, windows, taps)
     return take_pixels(x, [example, *coordinates], inside)
+
+
+def window_reader(x: Array, g: Geometry, cpu: bool) -> Callable[[Block], Array]:
+    """`gather_windows` in its fastest form for `x`; the last axes of its result may be merged."""
+    channels = x.shape[-1]
+    padded_size = math.prod(g.padded) * channels
+    few = channels < 16 and g.dilation[-1] == 1 and g.kernel[-1] > 1
+    if not (cpu and few and padded_size < min(4 * math.prod(x.shape[1:]), INDEX_LIMIT // 4)):
+        return lambda block: gather_windows(x, g, block)
+    # A pixel is too short a row to copy well. Once the input is padded, the taps along the last
+    # axis lie side by side, and are copied as one run.
+    rows = materialize(lambda: pad_zeros(x, list(zip(g.low, g.high))), cpu)
+    rows = rows.reshape(-1, g.padded[-1] * channels)
+
+    def read_runs(block: Block) -> Array:
+        row, *windows = block.coordinates(g.kernel[:-1])
+        shape = (*block.size, *g.kernel[:-1])
+        for axis, window in enumerate(windows[:-1]):
+            tap = positions(shape, g.rank + 1 + axis)
+            row = row * g.padded[axis] + window * g.stride[axis] + tap * g.dilation[axis]
+        return take_runs(rows, row, windows[-1] * g.stride[-1] * channels, g.kernel[-1] * channels)
+
+    return read_runs
 
 
 def sum_over_windows(
@@ -72,15 +114,12 @@ def sum_over_windows(
     a fixed order, so unlike a scatter the sum is deterministic and runs on all cores.
     """
     # Without dilation only every stride-th tap can land on a given pixel.
-    counts = tuple(
-        ceil_div(k, s) if d == 1 else k for k, s, d in zip(g.kernel, g.stride, g.dilation)
-    )
+    axes = list(zip(pixels, windows, g.kernel, g.stride, g.dilation))
+    counts = tuple(ceil_div(k, s) if d == 1 else k for _, _, k, s, d in axes)
 
     def nth(number: Index) -> Array:
         window, flat_tap, covered = [], 0, jnp.ones((), bool)
-        for j, at, n, k, s, d in zip(
-            unravel(number, counts), pixels, windows, g.kernel, g.stride, g.dilation
-        ):
+        for j, (at, n, k, s, d) in zip(unravel(number, counts), axes):
             tap = lax.rem(at, np.int32(s)) + j * s if d == 1 and s > 1 else j
             offset = at - tap * d
             window.append(lax.div(offset, np.int32(s)))
@@ -112,6 +151,7 @@ def overlap_add_blocks(
     blocks: Blocks,
     channels: int,
     dtype: np.dtype,
+    cpu: bool,
 ) -> Array:
     """col2im of columns that exist one block at a time."""
     if blocks.size[1:] == g.out:
@@ -119,7 +159,7 @@ def overlap_add_blocks(
 
         def whole_images(block: Block) -> Array:
             columns = columns_of(Block([*block.start, *[0] * g.rank], blocks.size))
-            return overlap_add(columns, g, g.low, g.size, dtype)
+            return materialize(lambda: overlap_add(columns, g, g.low, g.size, dtype), cpu)
 
         return images.map(whole_images, (*g.size, channels), dtype)
 
@@ -129,7 +169,8 @@ def overlap_add_blocks(
         corner = [i * s - lo for i, s, lo in zip(block.start[1:], g.stride, g.low)]
         start = [_clip(i, n - e) for i, n, e in zip(corner, g.size, extent)]
         origin = [i - c for i, c in zip(start, corner)]
-        part = overlap_add(block.fresh(columns_of(block)), g, origin, extent, dtype)
+        columns = columns_of(block)
+        part = materialize(lambda: overlap_add(block.fresh(columns), g, origin, extent, dtype), cpu)
         start = [block.start[0], *start]
         return write(image, start, read(image, start, part.shape) + part)
 

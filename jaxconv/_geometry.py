@@ -3,9 +3,16 @@
 import dataclasses
 import math
 
+import jax
+
 INDEX_LIMIT = 2**31  # Indices are int32 on every platform.
 
 Shape = tuple[int, ...]
+
+
+def is_symbolic(size: int) -> bool:
+    """Whether `size` is a dimension variable of `jax.export`."""
+    return jax.export.is_symbolic_dim(size)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -5,10 +5,12 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxconv._geometry import Geometry, Shape
 from jaxconv._options import choice
+from jaxconv._problem import Op, Problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,29 +88,25 @@ class Layout:
             )
         return depth // g.taps if flatten else depth
 
-    def columns_outward(self, columns: Array, flatten: bool) -> Array:
-        """From `(*batch, *out, *K, C)` to the user's form."""
-        n = columns.ndim - 2 * self.rank - 1
-        start = n if self.channels_first else n + self.rank
-        if self.channels_first:
-            columns = jnp.moveaxis(columns, self._column_axes, range(n, start + self.rank + 1))
-        if not flatten:
-            return columns
-        shape, stop = columns.shape, start + self.rank + 1
-        return columns.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
+    def patch_problem(self, op: Op, g: Geometry, channels: int, dtype: np.dtype) -> Problem:
+        """Channels first, each channel is an example of its own, so nothing is transposed."""
+        return Problem(
+            op, g, 1 if self.channels_first else channels, dtype, taps_first=self.channels_first
+        )
 
-    def columns_inward(self, columns: Array, kernel: Shape, flatten: bool) -> Array:
-        """The inverse of `columns_outward`."""
-        if flatten:
-            axis = columns.ndim - 1 - (self.rank if self.channels_first else 0)
-            channels = columns.shape[axis] // math.prod(kernel)
-            parts = (channels, *kernel) if self.channels_first else (*kernel, channels)
-            columns = columns.reshape(*columns.shape[:axis], *parts, *columns.shape[axis + 1 :])
-        if not self.channels_first:
-            return columns
-        return jnp.moveaxis(columns, range(-2 * self.rank - 1, -self.rank), self._column_axes)
+    def planes_inward(self, a: Array) -> Array:
+        return a[..., None] if self.channels_first else a
 
-    @property
-    def _column_axes(self) -> Shape:
-        """The channel axis and then the tap axes of channels-last columns."""
-        return (-1, *range(-self.rank - 1, -1))
+    def planes_outward(self, a: Array) -> Array:
+        return a[..., 0] if self.channels_first else a
+
+    def flatten_columns(self, columns: Array) -> Array:
+        """Merges the tap and channel axes."""
+        stop = columns.ndim - (self.rank if self.channels_first else 0)
+        return lax.collapse(columns, stop - self.rank - 1, stop)
+
+    def unflatten_columns(self, columns: Array, kernel: Shape) -> Array:
+        axis = columns.ndim - 1 - (self.rank if self.channels_first else 0)
+        channels = columns.shape[axis] // math.prod(kernel)
+        parts = (channels, *kernel) if self.channels_first else (*kernel, channels)
+        return columns.reshape(*columns.shape[:axis], *parts, *columns.shape[axis + 1 :])

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconv._geometry import INDEX_LIMIT, Geometry, Shape, ceil_div, spans
+from jaxconv._geometry import INDEX_LIMIT, Geometry, Shape, ceil_div, is_symbolic, spans
 
 Sizes = Sequence[int] | np.ndarray
 PerAxis = int | np.integer | Sizes
@@ -182,5 +182,5 @@ class Window:
 
 
 def _require_static(size: Shape) -> None:
-    if any(map(jax.export.is_symbolic_dim, size)):
+    if any(map(is_symbolic, size)):
         raise TypeError(f"only batch axes may be symbolic, but the spatial shape is {size}.")

@@ -18,6 +18,11 @@ def pad_zeros(a: Array, amounts: Sequence[tuple[int, int]], first_axis: int = 1)
     return lax.pad(a, jnp.zeros((), a.dtype), grow)[tuple(keep)]
 
 
+def crop(a: Array, amounts: Sequence[tuple[int, int]], first_axis: int = 1) -> Array:
+    """The transpose of `pad_zeros`."""
+    return pad_zeros(a, [(-lo, -hi) for lo, hi in amounts], first_axis)
+
+
 def _continuation(x: Array, axis: int, mode: str, length: int) -> Array:
     """The `length` elements that follow `x` along `axis`."""
     n = x.shape[axis]

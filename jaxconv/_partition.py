@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxconv import _dtypes
 from jaxconv._evaluate import evaluator
-from jaxconv._geometry import INDEX_LIMIT, Shape
+from jaxconv._geometry import INDEX_LIMIT, Shape, is_symbolic
 from jaxconv._lowerings._shared import workspace
 from jaxconv._problem import ROLES, Op, Problem
 
@@ -29,7 +29,7 @@ def partitioned(
     shards, rest = _split_batch(p, lanes, batch, devices)
     # A loop over lanes keeps the lowerings' fast forms, but only a single CPU can afford one.
     looped = p.on_cpu and devices == 1
-    mapped = math.prod(n for n in (*lanes, *shards) if not jax.export.is_symbolic_dim(n))
+    mapped = math.prod(n for n in (*lanes, *shards) if not is_symbolic(n))
     local = p.replace(lanes=0, batch=math.prod(rest))
     if not looped and mapped > devices:
         local = local.replace(workspace=max(workspace(p) * devices // mapped, 1))
@@ -67,11 +67,11 @@ def _split_batch(p: Problem, lanes: Shape, batch: Shape, devices: int) -> tuple[
     """Each batch axis as `shards * rest`. No shards at all where the batch can be merged."""
     g = p.geometry.extended()
     rows = max(math.prod(g.size), math.prod(g.out) * (g.taps if p.op is Op.COL2IM else 1))
-    symbolic = any(map(jax.export.is_symbolic_dim, batch))
+    symbolic = any(map(is_symbolic, batch))
     if devices == 1 or 0 in batch:
         shards: Shape = ()
     else:
-        shards = tuple(n if jax.export.is_symbolic_dim(n) else math.gcd(n, devices) for n in batch)
+        shards = tuple(n if is_symbolic(n) else math.gcd(n, devices) for n in batch)
     if not symbolic and math.prod(batch) // math.prod(shards) * rows >= INDEX_LIMIT:
         shards = batch  # An index over the merged batch would wrap.
     return shards, tuple(n // s for n, s in zip(batch, shards)) if shards else batch

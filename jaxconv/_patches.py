@@ -62,7 +62,7 @@ def im2col(
     axes = Layout.parse(layout, window.rank)
     _, size, channels = axes.split("x", x.shape)
     result = _dtypes.result_type("dtype", dtype, _dtypes.of(x))
-    problem = Problem(Op.IM2COL, window.over(size), channels, result)
+    problem = axes.patch_problem(Op.IM2COL, window.over(size), channels, result)
     return _im2col(problem, axes, bool(flatten), bool(custom_vjp), x, _fill(fill_value, result))
 
 
@@ -119,13 +119,15 @@ def col2im(
     if _dtypes.kind(result) < (_dtypes.FLOAT if mean else _dtypes.INTEGER):
         raise TypeError(f"dtype={result} cannot hold a {reduce}; the default is {default}.")
     channels = axes.column_channels(cols.shape, geometry, bool(flatten))
-    problem = Problem(Op.COL2IM, geometry, channels, result)
+    problem = axes.patch_problem(Op.COL2IM, geometry, channels, result)
     return _col2im(problem, axes, bool(flatten), mean, bool(custom_vjp), cols)
 
 
 def _fill(value: Any, dtype: np.dtype) -> Any:
     """`fill_value` checked against the result's type, or None for plain zeros."""
-    if not isinstance(value, numbers.Number | np.generic | np.ndarray | Array) or np.ndim(value):
+    if not isinstance(value, numbers.Number | np.generic | np.ndarray | Array) or getattr(
+        value, "ndim", 0
+    ):
         raise TypeError(f"fill_value must be a scalar, got {value!r}.")
     if isinstance(value, jax.core.Tracer):
         return value
@@ -153,7 +155,7 @@ def _of_kind(a: Array, dtype: np.dtype) -> Array:
 def _on_ones(p: Problem, dtype: DTypeLike) -> Array:
     """im2col of one single-channel image of ones."""
     ones = jnp.ones((*p.geometry.size, 1), dtype)
-    problem = Problem(Op.IM2COL, p.geometry, 1, ones.dtype)
+    problem = p.replace(op=Op.IM2COL, channels=1, dtype=ones.dtype)
     return _autodiff.apply(problem, ones, custom_vjp=False)
 
 
@@ -161,24 +163,27 @@ def _on_ones(p: Problem, dtype: DTypeLike) -> Array:
 def _im2col(
     p: Problem, axes: Layout, flatten: bool, custom_vjp: bool, x: Array, fill: Any
 ) -> Array:
-    columns = _autodiff.apply(p, axes.inward("x", _of_kind(x, p.dtype)), custom_vjp=custom_vjp)
+    columns = _autodiff.apply(p, axes.planes_inward(_of_kind(x, p.dtype)), custom_vjp=custom_vjp)
     if fill is not None:
         inside = lax.broadcast_to_rank(_on_ones(p, bool), columns.ndim)
         columns = jnp.where(inside, columns, lax.stop_gradient(fill).astype(p.dtype))
-    return axes.columns_outward(columns, flatten)
+    columns = axes.planes_outward(columns)
+    return axes.flatten_columns(columns) if flatten else columns
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _col2im(
     p: Problem, axes: Layout, flatten: bool, mean: bool, custom_vjp: bool, cols: Array
 ) -> Array:
-    columns = axes.columns_inward(cols, p.geometry.kernel, flatten)
+    columns = axes.planes_inward(
+        axes.unflatten_columns(cols, p.geometry.kernel) if flatten else cols
+    )
     wide = _dtypes.accumulator(p.dtype, p.dtype)
     columns = _of_kind(columns, wide)
     if not mean:
-        return axes.outward("x", _autodiff.apply(p, columns, custom_vjp=custom_vjp))
+        return axes.planes_outward(_autodiff.apply(p, columns, custom_vjp=custom_vjp))
     total = _autodiff.apply(p.replace(dtype=wide), columns, custom_vjp=custom_vjp)
-    counting = Problem(Op.COL2IM, p.geometry, 1, _dtypes.INT32)
+    counting = p.replace(channels=1, dtype=_dtypes.INT32)
     count = _autodiff.apply(counting, _on_ones(p, np.int32), custom_vjp=False)
     count = lax.broadcast_to_rank(jnp.maximum(count, 1).astype(wide), total.ndim)
-    return axes.outward("x", (total / count).astype(p.dtype))
+    return axes.planes_outward((total / count).astype(p.dtype))

@@ -1,14 +1,23 @@
 """Which lowering runs a problem."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from jaxconv._lowerings import LOWERINGS
+import jax
+from jax import lax
+
+from jaxconv import _autotune, _dtypes
+from jaxconv._geometry import is_symbolic
+from jaxconv._lowerings import LOWERINGS, winograd
 from jaxconv._options import choice
-from jaxconv._problem import Problem
+from jaxconv._problem import Op, Problem
+
+_FEW_CHANNELS = 16  # one vector register of float32
+_MANY_CHANNELS = 64
 
 
 def parse_algorithm(algorithm: Any) -> str:
-    return choice("algorithm", algorithm, ("auto", *LOWERINGS))
+    return choice("algorithm", algorithm, ("auto", "autotune", *LOWERINGS))
 
 
 def check_algorithm(p: Problem) -> None:
@@ -17,17 +26,75 @@ def check_algorithm(p: Problem) -> None:
 
 
 def choose(p: Problem) -> str:
-    return p.algorithm if p.algorithm in LOWERINGS else _by_rules(p)
+    if p.algorithm in LOWERINGS:
+        return p.algorithm
+    seconds = measurements(p)
+    return min(seconds, key=seconds.__getitem__) if seconds else _by_rules(p)
+
+
+def measurements(p: Problem) -> dict[str, float]:
+    """The seconds that each candidate takes, or nothing where the rules decide."""
+    measurable = (
+        p.platform == jax.default_backend()
+        and not is_symbolic(p.batch)
+        and jax.process_count() == 1  # Processes must compile one program, but would time apart.
+    )
+    if p.algorithm != "autotune" or not measurable:
+        return {}
+    names = (n for n in LOWERINGS if n == _by_rules(p) or (_applies(n, p) and _may_win(n, p)))
+    return _autotune.measure(p, tuple(names))
 
 
 def _by_rules(p: Problem) -> str:
-    def applies(name: str) -> bool:
-        return LOWERINGS[name].obstacle(p) is None
+    return next(name for name, wanted in _rules(p) if wanted and _applies(name, p))
 
-    # A GEMM over one channel per group is all overhead.
-    if applies("depthwise") and p.groups > 1:
-        return "depthwise"
+
+def _rules(p: Problem) -> Iterator[tuple[str, bool]]:
+    """Each lowering and whether it is wanted. The first that is wanted and applies runs."""
+    grouped = p.groups > 1
+    if not p.on_cpu:
+        # No tricks for caches or vector width: fuse what has no GEMM, and gather only overlaps.
+        yield from [("depthwise", grouped), ("reshape", True), ("im2col", True)]
+    # A GEMM over one channel per group is all overhead. The fused loop wants a vector of channels.
+    yield "depthwise", grouped and p.features >= _FEW_CHANNELS
+    # So are GEMMs over a handful. The kernel gradient's loop wants many groups side by side.
+    yield "grouped", grouped and (p.op is not Op.KERNEL_GRAD or p.groups >= 8)
     # Disjoint windows need no gather.
-    if applies("reshape"):
-        return "reshape"
-    return "im2col"
+    yield "reshape", True
+    # Winograd must save enough multiplications to pay for its transforms.
+    yield "winograd", _winograd_allowed(p) and _applies("winograd", p) and winograd.saving(p) > 1.2
+    # With few channels, copy rows of positions, if those are longer. Ungrouped, it takes fewer
+    # still, and the forward pass would lose the gain to transposing its result.
+    few = _FEW_CHANNELS if grouped else 0 if p.op is Op.FORWARD else _FEW_CHANNELS // 4
+    yield "planar", p.group_channels <= min(few, 2 * p.geometry.out[-1])
+    yield "im2col", True
+
+
+def _may_win(name: str, p: Problem) -> bool:
+    """False for candidates that are known to lose, some of them by minutes."""
+    if name == "xla":
+        if _dtypes.kind(p.operand_dtype) == _dtypes.INTEGER or p.geometry.rank > 3:
+            return False  # slow on CPU, and refused on GPU
+        # On CPU it loops over groups, and multiplies the zeros that a stride inserts.
+        strided_transpose = p.op is Op.INPUT_GRAD and not p.geometry.unit_stride
+        return not (p.on_cpu and (p.groups > 1 or strided_transpose))
+    if name == "winograd":
+        return _winograd_allowed(p)
+    if name in ("depthwise", "grouped"):
+        return p.groups > 1
+    # The rest are GEMMs, which lose on a wide depthwise layer.
+    wide_depthwise = p.group_channels == 1 and p.groups >= _FEW_CHANNELS
+    return not wide_depthwise and (name != "planar" or p.group_channels < _MANY_CHANNELS)
+
+
+def _winograd_allowed(p: Problem) -> bool:
+    """It changes rounding, so it is used unasked only where it stays within 1e-5."""
+    return (
+        p.operand_dtype == p.accumulator == _dtypes.FLOAT32
+        and min(p.channels, p.features) >= _MANY_CHANNELS
+        and p.precision in (None, lax.Precision.DEFAULT, (lax.Precision.DEFAULT,) * 2)
+    )
+
+
+def _applies(name: str, p: Problem) -> bool:
+    return LOWERINGS[name].obstacle(p) is None

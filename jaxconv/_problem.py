@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxconv import _dtypes
-from jaxconv._geometry import Geometry, Shape
+from jaxconv._geometry import Geometry, Shape, is_symbolic
 
 
 class Op(enum.Enum):
@@ -45,6 +45,7 @@ class Problem:
     precision: Any = None
     algorithm: str = "auto"
     workspace: int | None = None
+    taps_first: bool = False  # Whether columns are `(*K, *out, 1)`, not `(*out, *K, C)`.
     # Leading axes that all arrays share, the kernel too: independent problems made by `vmap`.
     lanes: int = 0
     # The rest is known only when the program is lowered.
@@ -58,10 +59,11 @@ class Problem:
     def shape(self, role: str, batch: Shape) -> Shape:
         """The shape of an array in `ROLES`, without lanes."""
         g = self.geometry
+        grid = (*g.kernel, *g.out) if self.taps_first else (*g.out, *g.kernel)
         return {
             "x": (*batch, *g.size, self.channels),
             "y": (*batch, *g.out, self.features),
-            "columns": (*batch, *g.out, *g.kernel, self.channels),
+            "columns": (*batch, *grid, self.channels),
             "kernel": (*g.kernel, self.group_channels, self.features),
         }[role]
 
@@ -86,12 +88,18 @@ class Problem:
         return self.platform == "cpu"
 
     @property
+    def known_batch(self) -> int:
+        """The batch to plan for: one example stands for a symbolic batch."""
+        return 1 if is_symbolic(self.batch) else self.batch
+
+    @property
     def empty(self) -> bool:
         return any(0 in self.shape(role, (self.batch,)) for role in ROLES[self.op])
 
     def mirrored(self) -> "Problem":
-        """At stride 1, the forward pass over `y` that equals the input gradient."""
+        """At stride 1, the same gradient with `x` and `y` exchanged and the taps reversed."""
+        op = Op.FORWARD if self.op is Op.INPUT_GRAD else self.op
         geometry = self.geometry.reversed()
         return self.replace(
-            op=Op.FORWARD, geometry=geometry, channels=self.features, features=self.channels
+            op=op, geometry=geometry, channels=self.features, features=self.channels
         )

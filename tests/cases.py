@@ -28,12 +28,14 @@ def named_padding(name, n, span, s):
     }[name]
 
 
-def draw_axis(rng, rank, name, algorithm):
+def draw_axis(rng, rank, name, algorithm, first):
     while True:
         k = int(rng.integers(1, 6 if rank < 3 else 4))
         s, d = pick(rng, [1, 1, 2, 3]), pick(rng, [1, 1, 2, 3])
         if algorithm == "reshape":
             s, d = k + pick(rng, [0, 0, 1]), 1
+        if algorithm == "winograd":
+            k, s = max(k, 2) if first else k, 1
         n, span = int(rng.integers(1, [24, 12, 7, 5][rank - 1])), (k - 1) * d + 1
         pair = tuple(map(int, rng.integers(-2, 7 if rank < 3 else 3, 2)))
         pair = named_padding(name, n, span, s) if name else pair
@@ -49,7 +51,7 @@ class Case(NamedTuple):
     @classmethod
     def draw(cls, rng, rank, algorithm="auto"):
         name = pick(rng, ["VALID", "SAME", "SAME_LOWER", "CAUSAL", None, None, None])
-        axes = [draw_axis(rng, rank, name, algorithm) for _ in range(rank)]
+        axes = [draw_axis(rng, rank, name, algorithm, axis == 0) for axis in range(rank)]
         modes = pick(rng, [("zeros",) * rank, tuple(pick(rng, MODES) for _ in axes)])
         windows = Windows(*zip(*axes), modes)
         options = {

@@ -4,6 +4,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Compiling is most of the suite's time. This skips LLVM's optimiser, not XLA's own passes; the
+# `optimized` fixture turns it back on.
+jax.config.update("jax_disable_most_optimizations", True)
 # Accelerators multiply float32 in fewer bits by default, which the tolerances do not allow for.
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "float32")
@@ -35,3 +38,10 @@ def strict():
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def optimized():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

@@ -28,7 +28,7 @@ def test_infinity_stays_in_its_cell():
     np.testing.assert_array_equal(columns[1:], 1)
 
 
-@pytest.mark.parametrize("algorithm", ["auto", "im2col"])
+@pytest.mark.parametrize("algorithm", ["auto", "im2col", "xla"])
 def test_cropping_on_one_side_and_padding_on_the_other(rng, algorithm):
     x = random(rng, (1, 15, 6, 8))
     identity = np.eye(8, dtype=np.float32).reshape(1, 1, 8, 8)

@@ -1,15 +1,14 @@
-"""What the options accept and refuse, and what `explain` reports."""
+"""What the options accept and refuse."""
 
 import functools
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxconv import col2im, conv, conv_kernel_grad, conv_transpose, explain, im2col
-from tests.helpers import assert_close, random, shaped
+from jaxconv import col2im, conv, conv_kernel_grad, conv_transpose, im2col
+from tests.helpers import assert_close, random
 
 X, KERNEL, Y = (np.ones(shape, np.float32) for shape in [(2, 6, 7, 4), (3, 2, 4, 6), (2, 4, 6, 6)])
 P = functools.partial
@@ -34,6 +33,13 @@ ERRORS = {
     "algorithm must be one of": P(conv, X, KERNEL, algorithm="fft"),
     "'depthwise' does not apply: it needs one channel": P(conv, X, KERNEL, algorithm="depthwise"),
     "'reshape' does not apply: its windows must be": P(conv, X, KERNEL, algorithm="reshape"),
+    "'winograd' does not apply: it needs stride 1": P(
+        conv, X, KERNEL, stride=2, algorithm="winograd"
+    ),
+    "it needs an axis of 2 to 5 taps": P(conv, X, KERNEL[:1, :1], algorithm="winograd"),
+    "cannot be exact in int32": P(conv, X > 0, KERNEL > 0, algorithm="winograd"),
+    "each group maps 4 to 12": P(conv, X, np.tile(KERNEL, 2), algorithm="grouped"),
+    "must be at most 32": P(conv, X, KERNEL, stride=33, algorithm="planar"),
     "workspace must be from 1": P(conv, X, KERNEL, workspace=0),
     "precision must be None": P(conv, X, KERNEL, precision="exact"),
     "int32 cannot hold sums of float32": P(conv, X, KERNEL, preferred_element_type="int32"),
@@ -124,31 +130,3 @@ def test_precision_reaches_the_gemm():
 
     for f in (P(conv, precision="highest"), ambient):
         assert "HIGHEST" in jax.jit(f).lower(X, KERNEL).as_text()
-
-
-@pytest.mark.parametrize("positions", [10007, 10008, 10240])
-def test_awkward_lengths_get_full_blocks(positions):
-    plan = explain(
-        shaped(positions + 2, 32), shaped(3, 32, 32), algorithm="im2col", workspace=2**20
-    )
-    for step in plan.steps:
-        assert step.blocks == 4
-        assert 0.9 * 2**20 < step.workspace <= 2**20
-
-
-@pytest.mark.parametrize(
-    ("kernel", "options", "lowering"),
-    [
-        ((3, 3, 1, 32), {"groups": 16}, "depthwise"),
-        ((1, 1, 16, 8), {}, "reshape"),
-        ((4, 4, 16, 8), {"stride": 4}, "reshape"),
-    ],
-)
-def test_auto_picks(kernel, options, lowering):
-    x, kernel = shaped(2, 12, 12, 16), shaped(*kernel)
-    plan = explain(x, kernel, **options)
-    assert {step.lowering for step in plan.steps} == {lowering}
-    assert f"<td>{lowering}</td>" in plan._repr_html_()
-    grad = jax.value_and_grad(lambda *a: jnp.sum(conv(*a, **options) ** 2), (0, 1))
-    absent = {"depthwise": "dot_general", "reshape": "gather"}[lowering]
-    assert f"stablehlo.{absent}" not in jax.jit(grad).lower(x, kernel).as_text()

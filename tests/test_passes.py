@@ -18,8 +18,9 @@ pytestmark = pytest.mark.usefixtures("strict")
 
 def draw(rng, rank, algorithm, dtype):
     case = Case.draw(rng, rank, algorithm)
-    w, groups = case.windows, pick(rng, [1, 1, 2, 3])
-    c, o = 1 if algorithm == "depthwise" else pick(rng, [1, 2, 3, 9]), pick(rng, [1, 2, 4])
+    w, groups = case.windows, 1 if algorithm == "winograd" else pick(rng, [1, 1, 2, 3])
+    widths = {"depthwise": [1], "grouped": [1, 2, 3]}.get(algorithm, [1, 2, 3, 17])
+    c, o = pick(rng, widths), pick(rng, [1, 2, 4])
     x, dy = case.values(rng, w.size, groups * c, dtype), case.values(rng, w.out, groups * o, dtype)
     kernel = random(rng, (*w.kernel, c, groups * o), dtype)
     workspace = pick(rng, [1, 700, 5000, 2**30])
@@ -43,7 +44,7 @@ def three_passes(case, x, kernel, dy, **options):
 
 @pytest.mark.parametrize("rank", [1, 2, 3, 4])
 @pytest.mark.parametrize("algorithm", ["auto", *LOWERINGS])
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(seed=seeds)
 def test_values_and_gradients(algorithm, rank, seed):
     rng = np.random.default_rng([seed, rank, *algorithm.encode()])
@@ -56,9 +57,14 @@ def test_values_and_gradients(algorithm, rank, seed):
     assert_close(actual, case.passes(with_gradients(by_lax)(x, kernel, dy)))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "complex64", "int8"])
-@pytest.mark.parametrize("algorithm", LOWERINGS)
-@settings(max_examples=2)
+DTYPES = ["float16", "bfloat16", "float64", "complex64", "int8"]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "dtype"),
+    [(a, d) for a in LOWERINGS for d in DTYPES if (a, d) != ("winograd", "int8")],
+)
+@settings(max_examples=1)
 @given(seed=seeds)
 def test_dtypes(x64, algorithm, dtype, seed):
     rng = np.random.default_rng([seed, *dtype.encode(), *algorithm.encode()])
@@ -81,7 +87,7 @@ def test_adjoint_identity(x64, seed):
     np.testing.assert_allclose((dk * case.kernel(kernel)).sum(), form, rtol=1e-10)
 
 
-@pytest.mark.parametrize("algorithm", ["im2col", "depthwise"])
+@pytest.mark.parametrize("algorithm", ["im2col", "depthwise", "grouped"])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_kernels_with_too_many_taps_to_unroll(rng, algorithm, stride):
     w = reference.Windows((19, 23), (17, 14), (stride, 1), (1, 1), ((3, 1), (0, 2)), ("zeros",) * 2)

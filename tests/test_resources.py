@@ -45,6 +45,9 @@ def test_memory(algorithm, x, k, mapped):
         ((7, 7, 1, 32), {"algorithm": "depthwise", "groups": 32}),
         ((2, 2, 32, 64), {"algorithm": "reshape", "stride": 2}),
         ((5, 5, 32, 64), {"algorithm": "im2col", "stride": 2}),
+        ((3, 3, 4, 32), {"algorithm": "grouped", "groups": 8}),
+        ((3, 3, 32, 32), {"algorithm": "planar"}),
+        ((3, 3, 32, 32), {"algorithm": "winograd"}),
     ],
 )
 def test_memory_of_every_lowering(kernel, options):

@@ -13,12 +13,14 @@ from jaxconv._lowerings import LOWERINGS
 from tests.helpers import assert_close, cpu_mesh, random
 from tests.layers import layer
 
+BY_BATCH = P("data"), P()
+
 
 def training_step(f):
     return jax.value_and_grad(lambda x, w: jnp.sum(jnp.tanh(f(x, w)) ** 2), (0, 1))
 
 
-def check(ours, theirs, x, w, mesh, specs=(P("data"), P()), context=jax.set_mesh, gathers=False):
+def check(ours, theirs, x, w, mesh, specs=BY_BATCH, context=jax.set_mesh, gathers=False):
     expected = jax.jit(theirs)(x, w)
     with context(mesh):
         arrays = [jax.device_put(a, NamedSharding(mesh, spec)) for a, spec in zip((x, w), specs)]
@@ -41,7 +43,7 @@ def test_training_step(rng, algorithm, kind):
     ours, theirs, shapes = layer(algorithm, batch=8, workspace=1000)
     mesh = cpu_mesh({"data": 4}, AxisType.Auto if kind == "auto" else AxisType.Explicit)
     if kind == "shard_map":
-        ours = jax.shard_map(ours, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
+        ours = jax.shard_map(ours, mesh=mesh, in_specs=BY_BATCH, out_specs=P("data"))
     _, (dx, _) = check(training_step(ours), training_step(theirs), *operands(rng, shapes), mesh)
     assert dx.sharding.shard_shape(dx.shape)[0] == 2
 

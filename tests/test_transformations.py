@@ -1,6 +1,5 @@
 """JAX's transformations give what they give on lax."""
 
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -120,7 +119,7 @@ def test_backward_saves_the_operands_and_computes_what_is_asked_for():
         assert str(jax.make_jaxpr(pull_back)(y)).count("jaxconv[") == passes
 
 
-@pytest.mark.parametrize("algorithm", ["auto", *LOWERINGS])
+@pytest.mark.parametrize("algorithm", ["auto", *(name for name in LOWERINGS if name != "xla")])
 def test_no_scatter_and_no_convolution(algorithm):
     f, _, shapes = layer(algorithm, workspace=2000, padding_mode="reflect")
     text = (
@@ -130,7 +129,7 @@ def test_no_scatter_and_no_convolution(algorithm):
     assert "stablehlo.convolution" not in text
 
 
-@pytest.mark.parametrize("algorithm", ["auto", *LOWERINGS])
+@pytest.mark.parametrize("algorithm", ["auto", "autotune", *LOWERINGS])
 def test_export_for_accelerators_with_a_symbolic_batch(rng, algorithm):
     ours, theirs, (x, w) = layer(algorithm, workspace=2000)
     (batch,) = jax.export.symbolic_shape("batch")

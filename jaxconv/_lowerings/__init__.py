@@ -1,16 +1,16 @@
 """The ways to compute the three passes, one module each.
 
 A lowering sees one batch axis, channels last, zero padding, operands of one dtype and no
-sharding. It returns `problem.dtype` or `problem.accumulator`.
+sharding. It returns `p.dtype` or `p.accumulator`, in any shape that reshapes to the result's.
 """
 
 from typing import Protocol
 
 from jax import Array
 
-from jaxconv._lowerings import depthwise, im2col, reshape
+from jaxconv._lowerings import depthwise, grouped, im2col, planar, reshape, winograd, xla
 from jaxconv._lowerings._shared import Schedule
-from jaxconv._problem import Op, Problem
+from jaxconv._problem import ROLES, Op, Problem
 
 
 class Lowering(Protocol):
@@ -27,7 +27,15 @@ class Lowering(Protocol):
     def kernel_grad(self, x: Array, dy: Array, p: Problem) -> Array: ...
 
 
-LOWERINGS: dict[str, Lowering] = {"im2col": im2col, "reshape": reshape, "depthwise": depthwise}
+LOWERINGS: dict[str, Lowering] = {
+    "im2col": im2col,
+    "reshape": reshape,
+    "depthwise": depthwise,
+    "grouped": grouped,
+    "planar": planar,
+    "winograd": winograd,
+    "xla": xla,
+}
 
 
 def run(name: str, p: Problem, a: Array, b: Array) -> Array:
@@ -38,4 +46,4 @@ def run(name: str, p: Problem, a: Array, b: Array) -> Array:
         Op.KERNEL_GRAD: lowering.kernel_grad,
     }[p.op]
     result = compute(a.astype(p.operand_dtype), b.astype(p.operand_dtype), p)
-    return result.astype(p.dtype)
+    return result.astype(p.dtype).reshape(p.shape(ROLES[p.op][-1], (p.batch,)))

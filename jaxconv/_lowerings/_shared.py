@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxconv._blocks import Block, Blocks
 from jaxconv._geometry import Shape
@@ -21,20 +21,20 @@ class Schedule:
     gemm: Shape | None = None  # (GEMMs, M, K, N) in one block
 
 
-def workspace(p: Problem) -> int:
+def workspace(p: Problem, weights: int = 0) -> int:
+    """The cap in bytes, for a GEMM whose other operand has `weights` elements."""
     if p.workspace is not None:
         return p.workspace
     if not p.on_cpu:
         return 1024 * MIB  # A loop step costs kernel launches, so split only to save memory.
     # Columns should stay in cache, and a buffer past 32 MB is page-faulted afresh on every call.
-    # But each block reads the whole kernel, so a large kernel needs large blocks to pay for it.
-    kernel = math.prod(p.shape("kernel", ())) * p.accumulator.itemsize
-    return min(max(4 * MIB, 2 * kernel), 16 * MIB)
+    # But each block reads all the weights, so large weights need large blocks to pay for them.
+    return min(max(4 * MIB, 2 * weights * p.accumulator.itemsize), 8 * MIB)
 
 
-def fit(p: Problem, grid: Shape, position_bytes: int) -> Schedule:
+def fit(p: Problem, grid: Shape, position_bytes: int, weights: int = 0) -> Schedule:
     """The largest blocks of `(batch, *grid)` that fit the workspace."""
-    blocks = Blocks.of_at_most(workspace(p) // position_bytes, (p.batch, *grid))
+    blocks = Blocks.of_at_most(workspace(p, weights) // position_bytes, (p.batch, *grid))
     return Schedule(blocks, math.prod(blocks.size) * position_bytes)
 
 
@@ -43,7 +43,7 @@ def column_schedule(p: Problem) -> Schedule:
     depth, width = p.geometry.taps * p.group_channels, p.group_features
     column_type = p.accumulator if p.op is Op.INPUT_GRAD else p.operand_dtype
     position_bytes = max(depth * column_type.itemsize, width * p.accumulator.itemsize) * p.groups
-    schedule = fit(p, p.geometry.out, position_bytes)
+    schedule = fit(p, p.geometry.out, position_bytes, depth * p.features)
     return dataclasses.replace(schedule, gemm=gemm_shape(p, math.prod(schedule.blocks.size)))
 
 
@@ -52,7 +52,7 @@ def gemm_shape(p: Problem, rows: int) -> Shape:
     return {
         Op.FORWARD: (p.groups, rows, depth, width),
         Op.INPUT_GRAD: (p.groups, rows, width, depth),
-        Op.KERNEL_GRAD: (p.groups, width, rows, depth),
+        Op.KERNEL_GRAD: (p.groups, depth, rows, width),
     }[p.op]
 
 
@@ -84,7 +84,7 @@ def columns_times_kernel(columns: Array, kernel: Array, p: Problem) -> Array:
 def dy_times_kernel(dy: Array, kernel: Array, p: Problem) -> Array:
     """`dy @ W.T`, as `(*positions, taps, channels)`."""
     rows = dy.reshape(-1, p.groups, p.group_features)
-    columns = einsum("mgo,gko->gmk", rows, _grouped(kernel, p), p)
+    columns = einsum("gmo,gko->gmk", rows.swapaxes(0, 1), _grouped(kernel, p), p)
     columns = columns.reshape(p.groups, -1, p.geometry.taps, p.group_channels)
     return columns.transpose(1, 2, 0, 3).reshape(*dy.shape[:-1], p.geometry.taps, p.channels)
 
@@ -95,15 +95,13 @@ def sum_columns_times_dy(
     """`columns.T @ dy` summed over blocks, in the shape of the kernel."""
 
     def part(block: Block) -> Array:
-        columns = _grouped_columns(block.fresh(columns_of(block)), p)
         rows = block.fresh(block.read(dy)).reshape(-1, p.groups, p.group_features)
-        rows = rows.transpose(1, 2, 0)
-        if p.on_cpu:
-            rows = lax.optimization_barrier(rows)
-        return einsum("gom,gmk->gok", rows, columns, p)
+        return einsum(
+            "gmk,gmo->gko", _grouped_columns(columns_of(block), p), rows.swapaxes(0, 1), p
+        )
 
-    shape = (p.groups, p.group_features, p.geometry.taps * p.group_channels)
-    return blocks.sum(part, shape, p.accumulator).transpose(2, 0, 1).reshape(p.shape("kernel", ()))
+    shape = (p.groups, p.geometry.taps * p.group_channels, p.group_features)
+    return blocks.sum(part, shape, p.accumulator).swapaxes(0, 1)
 
 
 def mirrored_kernel(kernel: Array, p: Problem) -> Array:

@@ -1,72 +1,72 @@
-"""One input channel per group: a sum over taps of shifted products, with no GEMM."""
+"""One input channel per group: each pass is one fused loop, with no GEMM and no columns.
+
+The loop is vectorised over the channels. With a channel multiplier, the input's channels are first
+repeated to match the output's, which keeps it long.
+"""
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jaxconv._blocks import Block, Index, positions, read, sum_terms, unravel
-from jaxconv._gather import (
-    gather_windows,
-    sum_over_windows,
-    take_pixels,
-    take_rows,
-    tap_coordinates,
-)
-from jaxconv._lowerings import _shared
-from jaxconv._problem import Op, Problem
+from jaxconv._blocks import Blocks, Index, materialize, read, sum_terms, unravel
+from jaxconv._gather import sum_over_windows, take_pixels, take_rows, tap_coordinates
+from jaxconv._geometry import Geometry
+from jaxconv._lowerings import _partial_sums
+from jaxconv._problem import Problem
+
+schedule = _partial_sums.schedule
 
 
 def forward(x: Array, kernel: Array, p: Problem) -> Array:
-    g = p.geometry
-    weights = kernel.reshape(g.taps, p.features).astype(p.accumulator)
-
-    def compute(block: Block) -> Array:
-        example, *windows = (positions(block.size, axis) + i for axis, i in enumerate(block.start))
-
-        def term(tap: Index) -> Array:
-            coordinates, inside = tap_coordinates(g, windows, unravel(tap, g.kernel))
-            pixels = take_pixels(x, [example, *coordinates], inside).astype(p.accumulator)
-            weight = read(weights, [tap], (1,)).reshape(*[1] * (g.rank + 1), -1)
-            return jnp.repeat(pixels, p.group_features, -1) * weight
-
-        return sum_terms(g.taps, term)
-
-    return schedule(p).blocks.map(compute, (p.features,), p.dtype)
+    return _correlate(_repeat_channels(x, p), _weights(kernel, p), p.geometry, p.dtype, p)
 
 
 def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
-    g = p.geometry
-    weights = kernel.reshape(g.taps, p.features).astype(p.accumulator)
-
-    def compute(block: Block) -> Array:
-        example, *pixels = (positions(block.size, axis) + i for axis, i in enumerate(block.start))
-
-        def term(window: list[Array], tap: Index, covered: Array) -> Array:
-            values = take_pixels(dy, [example, *window], covered).astype(p.accumulator)
-            return values * take_rows(weights, jnp.where(covered, tap, 0))
-
-        total = sum_over_windows(g, g.out, [at + lo for at, lo in zip(pixels, g.low)], term)
-        return total.reshape(*block.size, p.channels, -1).sum(-1, dtype=p.accumulator)
-
-    return schedule(p).blocks.map(compute, (p.channels,), p.dtype)
+    g, weights = p.geometry, _weights(kernel, p)
+    dtype = p.dtype if p.group_features == 1 else p.accumulator
+    if g.unit_stride:
+        dx = _correlate(dy, weights[::-1], g.reversed(), dtype, p)
+    else:
+        dx = materialize(lambda: _spread(dy, weights, p).astype(dtype), p.on_cpu)
+    return dx.reshape(*dx.shape[:-1], p.channels, p.group_features).sum(-1, dtype)
 
 
 def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
+    return _partial_sums.kernel_grad(_repeat_channels(x, p), dy, jnp.multiply, p)
+
+
+def _weights(kernel: Array, p: Problem) -> Array:
+    return kernel.reshape(-1, p.features).astype(p.accumulator)
+
+
+def _repeat_channels(x: Array, p: Problem) -> Array:
+    if p.group_features == 1:
+        return x
+    return materialize(lambda: jnp.repeat(x, p.group_features, -1), p.on_cpu)
+
+
+def _correlate(x: Array, weights: Array, g: Geometry, dtype: np.dtype, p: Problem) -> Array:
+    def term(tap: Index) -> Array:
+        example, *windows = Blocks.whole((p.batch, *g.out))[0].coordinates()
+        at, inside = tap_coordinates(g, windows, unravel(tap, g.kernel))
+        pixels = take_pixels(x, [example, *at], inside).astype(p.accumulator)
+        return pixels * lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim)
+
+    return materialize(lambda: sum_terms(g.taps, term).astype(dtype), p.on_cpu)
+
+
+def _spread(dy: Array, weights: Array, p: Problem) -> Array:
+    """The strided transpose of `_correlate`. It visits only the taps that can reach a pixel."""
     g = p.geometry
+    example, *pixels = Blocks.whole((p.batch, *g.size))[0].coordinates()
 
-    def part(block: Block) -> Array:
-        columns = block.fresh(gather_windows(x, g, block)).reshape(-1, g.taps, p.channels, 1)
-        rows = block.fresh(block.read(dy)).reshape(-1, 1, p.channels, p.group_features)
-        return (columns.astype(p.accumulator) * rows.astype(p.accumulator)).sum(0, p.accumulator)
+    def term(window: list[Array], tap: Index, covered: Array) -> Array:
+        values = take_pixels(dy, [example, *window], covered).astype(p.accumulator)
+        # Indexed per example, the weights are fused in, not stored as an image of their own.
+        tap = jnp.broadcast_to(jnp.where(covered, tap, 0), values.shape[:-1])
+        return values * take_rows(weights, tap)
 
-    shape = (g.taps, p.channels, p.group_features)
-    return schedule(p).blocks.sum(part, shape, p.accumulator).reshape(p.shape("kernel", ()))
-
-
-def schedule(p: Problem) -> _shared.Schedule:
-    g, row = p.geometry, p.features * p.accumulator.itemsize
-    if p.op is Op.KERNEL_GRAD:
-        return _shared.fit(p, g.out, row * g.taps)
-    return _shared.fit(p, g.size if p.op is Op.INPUT_GRAD else g.out, row)
+    return sum_over_windows(g, g.out, [i + lo for i, lo in zip(pixels, g.low)], term)
 
 
 def obstacle(p: Problem) -> str | None:

@@ -1,18 +1,21 @@
 """The gather and the GEMM, block by block. It computes any problem."""
 
+from collections.abc import Callable
+
 from jax import Array
 
-from jaxconv._blocks import Block
-from jaxconv._gather import gather_windows, overlap_add_blocks
+from jaxconv._blocks import Block, materialize
+from jaxconv._gather import overlap_add_blocks, window_reader
 from jaxconv._lowerings import _shared
 from jaxconv._problem import Op, Problem
 
 
 def forward(x: Array, kernel: Array, p: Problem) -> Array:
     """y = im2col(x) @ W"""
+    columns = _columns_of(x, p)
 
     def compute(block: Block) -> Array:
-        return _shared.columns_times_kernel(gather_windows(x, p.geometry, block), kernel, p)
+        return _shared.columns_times_kernel(columns(block), kernel, p)
 
     return schedule(p).blocks.map(compute, (p.features,), p.dtype)
 
@@ -25,19 +28,34 @@ def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
     def columns(block: Block) -> Array:
         return _shared.dy_times_kernel(block.read(dy), kernel, p)
 
-    return overlap_add_blocks(columns, p.geometry, schedule(p).blocks, p.channels, p.accumulator)
+    blocks = schedule(p).blocks
+    return overlap_add_blocks(columns, p.geometry, blocks, p.channels, p.accumulator, p.on_cpu)
 
 
 def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
     """dW = im2col(x).T @ dy"""
-    return _shared.sum_columns_times_dy(
-        lambda block: gather_windows(x, p.geometry, block), dy, schedule(p).blocks, p
-    )
+    if _mirrors(p):
+        return _shared.mirrored_kernel(kernel_grad(dy, x, p.mirrored()), p.mirrored())
+    return _shared.sum_columns_times_dy(_columns_of(x, p), dy, schedule(p).blocks, p)
+
+
+def _columns_of(x: Array, p: Problem) -> Callable[[Block], Array]:
+    gather = window_reader(x, p.geometry, p.on_cpu)
+
+    def columns(block: Block) -> Array:
+        summed = p.op is Op.KERNEL_GRAD
+        return materialize(
+            lambda: block.fresh(gather(block)) if summed else gather(block), p.on_cpu
+        )
+
+    return columns
 
 
 def _mirrors(p: Problem) -> bool:
-    """At stride 1 the input gradient is a forward pass; take it unless its columns are wider."""
-    return p.op is Op.INPUT_GRAD and p.geometry.unit_stride and p.features <= p.channels
+    """At stride 1 a gradient can gather `dy` instead, which pays if that has fewer channels."""
+    if p.op is Op.FORWARD or not p.geometry.unit_stride:
+        return False
+    return p.features <= p.channels if p.op is Op.INPUT_GRAD else 2 * p.features <= p.channels
 
 
 def schedule(p: Problem) -> _shared.Schedule:

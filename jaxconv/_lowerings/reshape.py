@@ -10,10 +10,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconv._blocks import Block, Blocks, read, write
+from jaxconv._blocks import Block, Blocks, materialize, read, write
 from jaxconv._geometry import Geometry, Shape
 from jaxconv._lowerings import _shared
-from jaxconv._padding import pad_zeros
+from jaxconv._padding import crop, pad_zeros
 from jaxconv._problem import Op, Problem
 
 
@@ -21,7 +21,7 @@ def forward(x: Array, kernel: Array, p: Problem) -> Array:
     cells = _to_cells(x, p.geometry)
 
     def compute(block: Block) -> Array:
-        return _shared.columns_times_kernel(_columns(cells, p.geometry, block), kernel, p)
+        return _shared.columns_times_kernel(_columns(cells, p, block), kernel, p)
 
     return schedule(p).blocks.map(compute, (p.features,), p.dtype)
 
@@ -44,13 +44,13 @@ def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
     )
     tiled = [n * c for n, c in zip(g.out, _cell(g))]
     image = cells.reshape(p.batch, *tiled, p.channels)
-    return pad_zeros(image, [(-lo, -hi) for lo, hi in _margins(g)])
+    return crop(image, _margins(g))
 
 
 def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
     cells = _to_cells(x, p.geometry)
     return _shared.sum_columns_times_dy(
-        lambda block: _columns(cells, p.geometry, block), dy, schedule(p).blocks, p
+        lambda block: block.fresh(_columns(cells, p, block)), dy, schedule(p).blocks, p
     )
 
 
@@ -73,10 +73,15 @@ def _to_cells(x: Array, g: Geometry) -> Array:
     return pad_zeros(x, _margins(g)).reshape(*shape, x.shape[-1])
 
 
-def _columns(cells: Array, g: Geometry, block: Block) -> Array:
-    box = read(cells, _interleave(block.start, [0] * g.rank), _interleave(block.size, g.kernel))
-    last = box.ndim - 1
-    return box.transpose(0, *range(1, last, 2), *range(2, last, 2), last)
+def _columns(cells: Array, p: Problem, block: Block) -> Array:
+    g, last = p.geometry, cells.ndim - 1
+
+    def copy() -> Array:
+        box = read(cells, _interleave(block.start, [0] * g.rank), _interleave(block.size, g.kernel))
+        box = box.transpose(0, *range(1, last, 2), *range(2, last, 2), last)
+        return box.reshape(*box.shape[:-2], -1)  # The last taps and the channels are one run.
+
+    return materialize(copy, p.on_cpu and g.taps > 1)
 
 
 def schedule(p: Problem) -> _shared.Schedule:
@@ -85,7 +90,7 @@ def schedule(p: Problem) -> _shared.Schedule:
     if plain and p.op is not Op.KERNEL_GRAD:
         # The image is its own column matrix, so blocks would only add copies.
         grid = (p.batch, *g.out)
-        return _shared.Schedule(Blocks(grid, grid), 0, _shared.gemm_shape(p, math.prod(grid)))
+        return _shared.Schedule(Blocks.whole(grid), 0, _shared.gemm_shape(p, math.prod(grid)))
     return _shared.column_schedule(p)
 
 

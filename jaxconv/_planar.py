@@ -1,0 +1,93 @@
+"""im2col and col2im with the last spatial axis innermost, for when channels are few or come first.
+
+A copy then moves a whole row of positions, where `_gather` would move a handful of channels.
+Planes are `(A, N, *extent)`, already padded, and their columns are `(A, *K, N, *windows)`.
+"""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._blocks import Index, materialize, positions
+from jaxconv._gather import sum_over_windows, take_pixels, take_runs
+from jaxconv._geometry import Geometry, Shape, ceil_div
+from jaxconv._padding import pad_zeros
+
+_UNROLL = 32
+
+
+def obstacle(g: Geometry) -> str | None:
+    if max(g.kernel[-1], g.stride[-1]) > _UNROLL:
+        return (
+            f"it unrolls the last spatial axis, whose kernel size {g.kernel[-1]} and stride "
+            f"{g.stride[-1]} must be at most {_UNROLL}"
+        )
+    return None
+
+
+def extent(g: Geometry, windows: Shape) -> Shape:
+    """The footprint of `windows`, rounded up to whole strides along the last axis."""
+    *outer, last = g.footprint(windows)
+    return (*outer, ceil_div(last, g.stride[-1]) * g.stride[-1])
+
+
+def margins(g: Geometry) -> list[tuple[int, int]]:
+    """The padding that takes the input to the extent of all its windows."""
+    return [(lo, e - n - lo) for n, lo, e in zip(g.size, g.low, extent(g, g.out))]
+
+
+def unfold(planes: Array, g: Geometry, windows: Shape, cpu: bool) -> Array:
+    s = g.stride[-1]
+    # With the stride's phases apart, each tap reads a contiguous run of one phase.
+    phases = materialize(lambda: planes.reshape(*planes.shape[:-1], -1, s).swapaxes(-1, -2), cpu)
+
+    def copy() -> Array:
+        shape = (planes.shape[0], *g.kernel, planes.shape[1], *windows[:-1])
+        plane, *axes = (positions(shape, axis) for axis in range(len(shape)))
+        taps, (example, *outer) = axes[: g.rank], axes[g.rank :]
+        row = plane * planes.shape[1] + example
+        for n, window, tap, step, d in zip(planes.shape[2:], outer, taps, g.stride, g.dilation):
+            row = row * n + window * step + tap * d
+        offset = taps[-1] * g.dilation[-1]
+        row = row * s + lax.rem(offset, np.int32(s))
+        rows = phases.reshape(-1, phases.shape[-1])
+        return take_runs(rows, row, lax.div(offset, np.int32(s)), windows[-1])
+
+    return materialize(copy, cpu)
+
+
+def fold(columns: Array, g: Geometry, dtype: np.dtype, cpu: bool) -> Array:
+    """The transpose of `unfold`, summed in `dtype`."""
+    windows = columns.shape[g.rank + 2 :]
+    count, examples = columns.shape[0], columns.shape[g.rank + 1]
+    *outer, length = extent(g, windows)
+    k, s, d = g.kernel[-1], g.stride[-1], g.dilation[-1]
+
+    def over_outer_axes() -> Array:
+        shape = (count, k, examples, *outer)
+        plane, last_tap, example, *pixels = (positions(shape, axis) for axis in range(len(shape)))
+        rows = columns.reshape(count, -1, k, examples, *windows)
+
+        def term(window: list[Array], tap: Index, covered: Array) -> Array:
+            covered = lax.broadcast_to_rank(covered, len(shape))
+            return take_pixels(rows, [plane, tap, last_tap, example, *window], covered).astype(
+                dtype
+            )
+
+        return sum_over_windows(g, windows[:-1], pixels, term)
+
+    rows = materialize(over_outer_axes, cpu) if outer else columns.astype(dtype)
+
+    def phase(number: int) -> Array:
+        total = jnp.zeros((count, examples, *outer, length // s), dtype)
+        for tap in range(k):
+            shift, lands_on = divmod(tap * d, s)
+            if lands_on == number:
+                amounts = [(shift, length // s - windows[-1] - shift)]
+                total += pad_zeros(rows[:, tap], amounts, total.ndim - 1)
+        return total
+
+    phases = [materialize(functools.partial(phase, number), cpu) for number in range(s)]
+    return jnp.stack(phases, -1).reshape(count, examples, *outer, length)
