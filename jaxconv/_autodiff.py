@@ -20,11 +20,14 @@ from jaxconv._problem import ROLES, Op, Problem
 
 def apply(p: Problem, *operands: Array, custom_vjp: bool) -> Array:
     """Computes `p` on channels-last operands of one kind of dtype."""
-    # Inside shard_map, this cast's transpose is what sums a replicated kernel's gradient.
+    return (_with_custom_vjp if custom_vjp else _bind)(p, *vary_together(*operands))
+
+
+def vary_together(*operands: Array) -> list[Array]:
+    """Inside shard_map, the cast whose transpose sums a replicated operand's gradient."""
     varying = [jax.typeof(a).manual_axis_type.varying for a in operands]
-    lacking = [tuple(frozenset().union(*varying) - axes) for axes in varying]
-    cast = [lax.pcast(a, axes, to="varying") if axes else a for a, axes in zip(operands, lacking)]
-    return _with_custom_vjp(p, *cast) if custom_vjp else _bind(p, *cast)
+    lacking = [tuple(sorted(frozenset().union(*varying) - axes, key=str)) for axes in varying]
+    return [lax.pcast(a, axes, to="varying") if axes else a for a, axes in zip(operands, lacking)]
 
 
 def _cotangent(p: Problem, operands: Sequence[Any], index: int, aval: Any, ct: Array) -> Array:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,7 +48,8 @@ def read(a: Array, start: Sequence[Index], size: Shape) -> Array:
     """A box of the leading axes of `a`."""
     size = (*size, *a.shape[len(size) :])
     if all(isinstance(i, int) for i in start):
-        return a[tuple(slice(i, i + n) for i, n in zip(start, size))]
+        start = (*start, *[0] * (a.ndim - len(start)))
+        return lax.slice(a, start, [i + n for i, n in zip(start, size)])
     return lax.dynamic_slice(a, _starts(start, a.ndim), size, allow_negative_indices=False)
 
 
@@ -67,14 +67,16 @@ def sum_terms(count: int, term: Callable[[Index], Array]) -> Array:
     """`term(0) + ... + term(count - 1)`, in a program whose size is bounded."""
 
     def run(first: Index, length: int) -> Array:
-        return functools.reduce(operator.add, (term(first + i) for i in range(length)))
+        return functools.reduce(lax.add, (term(first + i) for i in range(length)))
 
     if count <= _UNROLL:
         return run(0, count)
     chunk = 16
     head = (count - 1) % chunk + 1
+    # The first terms come first, so that whatever they cache is made outside the loop.
+    first = run(0, head)
     return repeat(
-        (count - head) // chunk, lambda i, total: total + run(head + i * chunk, chunk), run(0, head)
+        (count - head) // chunk, lambda i, total: total + run(head + i * chunk, chunk), first
     )
 
 

@@ -9,9 +9,9 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv import _autodiff
-from jaxconv._describe import Compute, as_array, forward_problem, pass_problem
+from jaxconv._describe import Compute, as_array, forward_problem, pass_problem, transposed_window
 from jaxconv._layout import Layout
-from jaxconv._options import Padding, PaddingMode, PerAxis, Sizes, Window, integer
+from jaxconv._options import Padding, PaddingMode, PerAxis, Sizes, Window
 from jaxconv._problem import ROLES, Op, Problem
 
 
@@ -123,23 +123,11 @@ def conv_transpose(
         `(*batch, *S, C)`, or channels first `(*batch, C, *S)`.
     """
     y, kernel = as_array("y", y), as_array("kernel", kernel)
-    axes = Layout.parse(layout, kernel.ndim - 2)
-    kernel_size, group_channels, features = axes.split_kernel(kernel.shape)
-    _, out, channels = axes.split("y", y.shape)
-    if channels != features:
-        raise ValueError(
-            f"y has {channels} channels, but a kernel of shape {kernel.shape} has {features} "
-            "output channels. conv_transpose takes the forward convolution's kernel."
-        )
-    window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
-    problem = pass_problem(
-        Op.INPUT_GRAD,
-        window.onto(out, output_shape, output_padding),
-        group_channels * integer("groups", groups, 1),
-        features,
-        (y, kernel),
-        Compute(groups, precision, preferred_element_type, algorithm, workspace),
-    )
+    options = (stride, padding, dilation, padding_mode)
+    axes, window, out, channels = transposed_window(y, kernel, options, layout, groups)
+    geometry = window.over(window.source(out, output_shape, output_padding))
+    compute = Compute(groups, precision, preferred_element_type, algorithm, workspace)
+    problem = pass_problem(Op.INPUT_GRAD, geometry, *channels, (y, kernel), compute)
     return run_pass(problem, axes, bool(custom_vjp), y, kernel)
 
 

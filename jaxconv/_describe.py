@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxconv import _dtypes, _plan
-from jaxconv._geometry import Geometry
+from jaxconv._geometry import Geometry, Shape
 from jaxconv._layout import Layout
 from jaxconv._options import Window, integer
 from jaxconv._problem import Op, Problem
@@ -31,21 +31,51 @@ def as_array(name: str, value: Any) -> Any:
     raise TypeError(f"{name} must be an array, got {type(value).__name__}. Use jnp.asarray.")
 
 
-def forward_problem(
-    x: Any, kernel: Any, window: tuple[Any, ...], layout: Any, compute: Compute
-) -> tuple[Problem, Layout]:
-    """`window` is `(stride, padding, dilation, padding_mode)`."""
+class Operands(NamedTuple):
+    """What an image, a kernel and the window options say once they are checked together."""
+
+    axes: Layout
+    window: Window
+    size: Shape  # of the image
+    channels: tuple[int, int]  # into and out of the forward convolution
+
+
+def _read(
+    name: str, image: Any, kernel: Any, window: Any, layout: Any, groups: Any
+) -> tuple[Operands, int]:
     axes = Layout.parse(layout, kernel.ndim - 2)
     kernel_size, group_channels, features = axes.split_kernel(kernel.shape)
-    _, size, channels = axes.split("x", x.shape)
-    groups = integer("groups", compute.groups, 1)
-    if channels != group_channels * groups:
+    _, size, found = axes.split(name, image.shape)
+    channels = group_channels * integer("groups", groups, 1), features
+    return Operands(axes, Window.parse(kernel_size, *window), size, channels), found
+
+
+def forward_window(x: Any, kernel: Any, window: Any, layout: Any, groups: Any) -> Operands:
+    """`window` is `(stride, padding, dilation, padding_mode)`."""
+    operands, found = _read("x", x, kernel, window, layout, groups)
+    if found != operands.channels[0]:
         raise ValueError(
-            f"x of shape {x.shape} has {channels} channels, but a kernel of shape {kernel.shape} "
-            f"with groups={groups} takes {group_channels * groups}. Check groups and layout."
+            f"x of shape {x.shape} has {found} channels, but a kernel of shape {kernel.shape} "
+            f"with groups={groups} takes {operands.channels[0]}. Check groups and layout."
         )
-    geometry = Window.parse(kernel_size, *window).over(size)
-    return pass_problem(Op.FORWARD, geometry, channels, features, (x, kernel), compute), axes
+    return operands
+
+
+def transposed_window(y: Any, kernel: Any, window: Any, layout: Any, groups: Any) -> Operands:
+    operands, found = _read("y", y, kernel, window, layout, groups)
+    if found != operands.channels[1]:
+        raise ValueError(
+            f"y has {found} channels, but a kernel of shape {kernel.shape} has "
+            f"{operands.channels[1]} output channels. Pass the forward convolution's kernel."
+        )
+    return operands
+
+
+def forward_problem(
+    x: Any, kernel: Any, window: Any, layout: Any, compute: Compute
+) -> tuple[Problem, Layout]:
+    axes, windows, size, channels = forward_window(x, kernel, window, layout, compute.groups)
+    return pass_problem(Op.FORWARD, windows.over(size), *channels, (x, kernel), compute), axes
 
 
 def pass_problem(

@@ -11,15 +11,22 @@ from jaxconv._blocks import Blocks, materialize
 from jaxconv._problem import PASSES, ROLES, Op, Problem
 
 
+def uses_xla(p: Problem) -> bool:
+    return p.op in PASSES and not p.empty and _plan.choose(zero_padded(p)) == "xla"
+
+
+def zero_padded(p: Problem) -> Problem:
+    """What a lowering sees. Other padding is added before it, or summed back after it."""
+    g = p.geometry.extended()
+    summed_after = ROLES[p.op][-1] == "x" and g.size != p.geometry.size
+    return p.replace(geometry=g, dtype=p.accumulator if summed_after else p.dtype)
+
+
 def evaluator(p: Problem) -> Callable[..., Array]:
     """Plans `p`, and returns the function that computes it on operands with one batch axis."""
     if p.empty:
         return lambda *operands: jnp.zeros(p.shape(ROLES[p.op][-1], (p.batch,)), p.dtype)
-    g = p.geometry
-    inner = p.replace(geometry=g.extended())
-    folds = ROLES[p.op][-1] == "x" and inner.geometry.size != g.size
-    if folds:
-        inner = inner.replace(dtype=p.accumulator)
+    g, inner = p.geometry, zero_padded(p)
     if p.op in PASSES:
         compute = functools.partial(_lowerings.run, _plan.choose(inner), inner)
     else:
@@ -29,7 +36,9 @@ def evaluator(p: Problem) -> Callable[..., Array]:
         if ROLES[p.op][0] == "x":
             first = _padding.extend(first, g)
         result = compute(first, *rest).reshape(inner.shape(ROLES[p.op][-1], (p.batch,)))
-        return (_padding.extend_transpose(result, g) if folds else result).astype(p.dtype)
+        return (_padding.extend_transpose(result, g) if ROLES[p.op][-1] == "x" else result).astype(
+            p.dtype
+        )
 
     return evaluate
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxconv import _plan
 from jaxconv._describe import Compute, as_array, forward_problem
 from jaxconv._dtypes import wider
+from jaxconv._evaluate import zero_padded
 from jaxconv._geometry import Shape
 from jaxconv._lowerings import LOWERINGS
 from jaxconv._options import Padding, PaddingMode, PerAxis
@@ -108,7 +109,6 @@ def explain(
         Compute(groups, precision, preferred_element_type, algorithm, workspace),
     )
     forward = problem.replace(
-        geometry=problem.geometry.extended(),
         batch=math.prod(axes.split("x", x.shape)[0]),
         platform=jax.default_backend(),
     )
@@ -117,7 +117,7 @@ def explain(
         dtype=forward.operand_dtype, operand_dtype=wider(forward.operand_dtype, forward.dtype)
     )
     problems = [forward, *(backward.replace(op=op) for op in PASSES[1:])]
-    return Plan(tuple(map(_step, problems)))
+    return Plan(tuple(_step(zero_padded(p)) for p in problems))
 
 
 def _step(p: Problem) -> Step:

@@ -4,8 +4,11 @@ Images are `(N, *size, C)` and padding is zeros. A tap outside the image reads r
 masked, which is as fast as reading a padded copy and saves making one.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -49,34 +52,52 @@ def take_pixels(x: Array, coordinates: Sequence[Array], inside: Array | None) ->
     index = coordinates[0]
     for coordinate, n in zip(coordinates[1:], x.shape[1:-1]):
         index = index * n + coordinate
-    rows = x.reshape(-1, x.shape[-1])
+    return _take_inside(x.reshape(-1, x.shape[-1]), index, inside)
+
+
+def _take_inside(rows: Array, index: Array, inside: Array | None) -> Array:
     if inside is None:
         return take_rows(rows, index)
-    pixels = take_rows(rows, jnp.where(inside, index, 0))
-    return jnp.where(inside[..., None], pixels, jnp.zeros((), x.dtype))
+    return _or_zero(inside, take_rows(rows, _or_zero(inside, index)))
 
 
-def tap_coordinates(
-    g: Geometry, windows: Sequence[Array], taps: Sequence[Index]
-) -> tuple[list[Array], Array | None]:
-    """Where `taps` of `windows` read, and whether that is inside the input (None: always)."""
-    coordinates, inside = [], None
-    for axis, (window, tap) in enumerate(zip(windows, taps)):
-        at = window * g.stride[axis] + tap * g.dilation[axis] - g.low[axis]
-        coordinates.append(at)
-        if g.low[axis] > 0 or g.high[axis] > 0:
-            here = (at >= 0) & (at < g.size[axis])
-            inside = here if inside is None else inside & here
-    return coordinates, inside
+def _or_zero(keep: Array, a: Array) -> Array:
+    return lax.select(lax.broadcast_in_dim(keep, a.shape, range(keep.ndim)), a, lax.full_like(a, 0))
+
+
+def _once_per_tap(compute: Callable[[int, Index], Any]) -> Callable[[int, Index], Any]:
+    """Shares the terms of `(axis, tap)` among the taps of other axes, which shortens tracing."""
+    cached = functools.cache(compute)
+    return lambda axis, tap: (cached if isinstance(tap, int) else compute)(axis, tap)
+
+
+def tap_reader(x: Array, g: Geometry, block: Sequence[Array]) -> Callable[[Sequence[Index]], Array]:
+    """The function from a tap's coordinates to what it reads, in the windows at `block`."""
+    example, *windows = block
+    rows, first_row = x.reshape(-1, x.shape[-1]), example * math.prod(g.size)
+
+    @_once_per_tap
+    def along(axis: int, tap: Index) -> tuple[Array, Array | None]:
+        at = windows[axis] * g.stride[axis] + (tap * g.dilation[axis] - g.low[axis])
+        padded = g.low[axis] > 0 or g.high[axis] > 0
+        inside = (at >= 0) & (at < g.size[axis]) if padded else None
+        row = at * math.prod(g.size[axis + 1 :])
+        return row if axis else first_row + row, inside
+
+    def read_tap(tap: Sequence[Index]) -> Array:
+        terms, masks = zip(*map(along, range(g.rank), tap))
+        masks = tuple(mask for mask in masks if mask is not None)
+        index = functools.reduce(operator.add, terms)
+        return _take_inside(rows, index, functools.reduce(operator.and_, masks) if masks else None)
+
+    return read_tap
 
 
 def gather_windows(x: Array, g: Geometry, block: Block) -> Array:
     """im2col for one block of windows: `(*block.size, *g.kernel, C)`."""
     shape = (*block.size, *g.kernel)
-    example, *windows = block.coordinates(g.kernel)
     taps = [positions(shape, axis) for axis in range(g.rank + 1, len(shape))]
-    coordinates, inside = tap_coordinates(g, windows, taps)
-    return take_pixels(x, [example, *coordinates], inside)
+    return tap_reader(x, g, block.coordinates(g.kernel))(taps)
 
 
 def window_reader(x: Array, g: Geometry, cpu: bool) -> Callable[[Block], Array]:
@@ -117,17 +138,21 @@ def sum_over_windows(
     axes = list(zip(pixels, windows, g.kernel, g.stride, g.dilation))
     counts = tuple(ceil_div(k, s) if d == 1 else k for _, _, k, s, d in axes)
 
+    @_once_per_tap
+    def along(axis: int, j: Index) -> tuple[Array, Index, Array]:
+        at, n, k, s, d = axes[axis]
+        tap = lax.rem(at, np.int32(s)) + j * s if d == 1 and s > 1 else j
+        offset = at - tap * d
+        window = lax.div(offset, np.int32(s))
+        covered = (at >= 0) & (offset >= 0) & (window < n) & (tap < k)
+        if d > 1 and s > 1:
+            covered &= lax.rem(offset, np.int32(s)) == 0
+        return window, tap * math.prod(g.kernel[axis + 1 : len(axes)]), covered
+
     def nth(number: Index) -> Array:
-        window, flat_tap, covered = [], 0, jnp.ones((), bool)
-        for j, (at, n, k, s, d) in zip(unravel(number, counts), axes):
-            tap = lax.rem(at, np.int32(s)) + j * s if d == 1 and s > 1 else j
-            offset = at - tap * d
-            window.append(lax.div(offset, np.int32(s)))
-            covered &= (at >= 0) & (offset >= 0) & (window[-1] < n) & (tap < k)
-            if d > 1 and s > 1:
-                covered &= lax.rem(offset, np.int32(s)) == 0
-            flat_tap = flat_tap * k + tap
-        return term(window, flat_tap, covered)
+        window, taps, covered = zip(*map(along, range(len(axes)), unravel(number, counts)))
+        tap = functools.reduce(operator.add, taps)
+        return term(list(window), tap, functools.reduce(operator.and_, covered))
 
     return sum_terms(math.prod(counts), nth)
 

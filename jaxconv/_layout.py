@@ -35,6 +35,10 @@ class Layout:
             return shape[:n], shape[n + 1 :], shape[n]
         return shape[:n], shape[n:-1], shape[-1]
 
+    def join(self, batch: Shape, size: Shape, channels: int) -> Shape:
+        """The inverse of `split`."""
+        return (*batch, channels, *size) if self.channels_first else (*batch, *size, channels)
+
     def split_kernel(self, shape: Shape) -> tuple[Shape, int, int]:
         """The spatial shape, channels per group and features of a kernel."""
         if len(shape) < 3 or 0 in (shape[2:] if self.channels_first else shape[:-2]):

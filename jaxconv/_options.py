@@ -84,6 +84,15 @@ def _padding(value: Any, rank: int) -> str | tuple[Shape, ...]:
     return tuple(per_axis("padding", entry, 2, 1 - INDEX_LIMIT) for entry in entries)
 
 
+def padding_pairs(value: Any, rank: int) -> tuple[Shape, ...]:
+    """Explicit padding in lax's stricter form."""
+    if not _is_sequence(value) or len(value) != rank or not all(map(_is_sequence, value)):
+        raise ValueError(
+            f"padding must be a (low, high) pair per spatial axis ({rank}), got {value!r}."
+        )
+    return tuple(per_axis("padding", pair, 2, 1 - INDEX_LIMIT) for pair in value)
+
+
 @dataclasses.dataclass(frozen=True)
 class Window:
     """Window options that are yet to meet an input size."""
@@ -118,7 +127,11 @@ class Window:
 
     def over(self, size: Shape) -> Geometry:
         """The windows over an input of spatial shape `size`."""
-        _require_static(size)
+        return self.place(size).check()
+
+    def place(self, size: Shape) -> Geometry:
+        """`over`, unchecked."""
+        require_static(size)
         pairs = []
         for axis, (n, s, span) in enumerate(zip(size, self.stride, self._spans)):
             total = max((ceil_div(n, s) - 1) * s + span - n, 0)
@@ -131,13 +144,11 @@ class Window:
                 named[self.padding] if isinstance(self.padding, str) else self.padding[axis]
             )
         low, high = zip(*pairs)
-        return Geometry(
-            size, self.kernel, self.stride, self.dilation, low, high, self.modes
-        ).check()
+        return Geometry(size, self.kernel, self.stride, self.dilation, low, high, self.modes)
 
-    def onto(self, out: Shape, output_shape: Any, output_padding: Any) -> Geometry:
-        """The windows of a forward convolution whose result has spatial shape `out`."""
-        _require_static(out)
+    def source(self, out: Shape, output_shape: Any, output_padding: Any) -> Shape:
+        """The input size of a forward convolution whose result has spatial shape `out`."""
+        require_static(out)
         if 0 in out:
             raise ValueError(
                 f"y needs a position on every spatial axis, but their sizes are {out}."
@@ -166,7 +177,7 @@ class Window:
                     f"padding={self.padding} crops the whole result: y's spatial shape {out} "
                     f"would give {size}. Use less padding."
                 )
-            return self.over(size)
+            return size
         size = sizes("output_shape", output_shape, self.rank, least=0)
         for axis, (n, least, s) in enumerate(zip(size, smallest, self.stride)):
             if not least <= n < least + s:
@@ -174,13 +185,13 @@ class Window:
                     f"output_shape={size} does not fit y: the {out[axis]} positions on spatial "
                     f"axis {axis} come from sizes {least} to {least + s - 1}, not {n}."
                 )
-        return self.over(size)
+        return size
 
     @property
     def _spans(self) -> Shape:
         return spans(self.kernel, self.dilation)
 
 
-def _require_static(size: Shape) -> None:
+def require_static(size: Shape) -> None:
     if any(map(is_symbolic, size)):
         raise TypeError(f"only batch axes may be symbolic, but the spatial shape is {size}.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,6 +14,8 @@ def pad_zeros(a: Array, amounts: Sequence[tuple[int, int]], first_axis: int = 1)
     for axis, (lo, hi) in enumerate(amounts, first_axis):
         grow[axis] = (max(lo, 0), max(hi, 0), 0)
         keep[axis] = slice(max(-lo, 0), hi if hi < 0 else None)
+    if all(lo <= 0 and hi <= 0 for lo, hi in amounts):
+        return a[tuple(keep)]
     return lax.pad(a, jnp.zeros((), a.dtype), grow)[tuple(keep)]
 
 
@@ -23,7 +24,7 @@ def crop(a: Array, amounts: Sequence[tuple[int, int]], first_axis: int = 1) -> A
     return pad_zeros(a, [(-lo, -hi) for lo, hi in amounts], first_axis)
 
 
-def _continuation(x: Array, axis: int, mode: str, length: int) -> Array:
+def continuation(x: Array, axis: int, mode: str, length: int) -> Array:
     """The `length` elements that follow `x` along `axis`."""
     n = x.shape[axis]
 
@@ -46,16 +47,46 @@ def _continuation(x: Array, axis: int, mode: str, length: int) -> Array:
     return part(jnp.tile(cycle, repeats), 0, length)
 
 
+def continuation_transpose(tail: Array, axis: int, mode: str, n: int) -> Array:
+    """Adds each element of a continuation onto its source, in an axis of length `n`."""
+    mode = "replicate" if n == 1 else mode
+    period = {"replicate": 1, "circular": n, "symmetric": 2 * n, "reflect": 2 * n - 2}[mode]
+    tail = pad_zeros(tail, [(0, -tail.shape[axis] % period)], axis)
+    cycle = tail.reshape(*tail.shape[:axis], -1, period, *tail.shape[axis + 1 :])
+    cycle = cycle.sum(axis, tail.dtype)
+    if mode in ("replicate", "circular"):
+        return pad_zeros(cycle, [(n - period, 0)], axis)
+    backward, forward = jnp.split(cycle, 2, axis)
+    edge = n - period // 2
+    backward = pad_zeros(jnp.flip(backward, axis), [(0, edge)], axis)
+    return backward + pad_zeros(forward, [(edge, 0)], axis)
+
+
+def lead_in(x: Array, axis: int, mode: str, length: int) -> Array:
+    """The `length` elements that precede `x` along `axis`."""
+    return jnp.flip(continuation(jnp.flip(x, axis), axis, mode, length), axis)
+
+
+def lead_in_transpose(head: Array, axis: int, mode: str, n: int) -> Array:
+    return jnp.flip(continuation_transpose(jnp.flip(head, axis), axis, mode, n), axis)
+
+
 def extend(x: Array, g: Geometry) -> Array:
     """Takes `x` of shape `(N, *g.size, C)` to `(N, *g.extended().size, C)`."""
     for axis, (lo, hi, mode) in enumerate(zip(g.low, g.high, g.modes), 1):
         if mode != "zeros":
-            before = jnp.flip(_continuation(jnp.flip(x, axis), axis, mode, max(lo, 0)), axis)
-            x = jnp.concatenate([before, x, _continuation(x, axis, mode, max(hi, 0))], axis)
+            head, tail = lead_in(x, axis, mode, max(lo, 0)), continuation(x, axis, mode, max(hi, 0))
+            x = jnp.concatenate([head, x, tail], axis)
     return x
 
 
-def extend_transpose(extended: Array, g: Geometry) -> Array:
-    """Adds every copy that `extend` makes back onto its source."""
-    x = jax.ShapeDtypeStruct((extended.shape[0], *g.size, extended.shape[-1]), extended.dtype)
-    return jax.linear_transpose(lambda x: extend(x, g), x)(extended)[0]
+def extend_transpose(x: Array, g: Geometry) -> Array:
+    """Written out, since `jax.linear_transpose` is wrong for some integer operations."""
+    for axis, (n, lo, mode) in enumerate(zip(g.size, g.low, g.modes), 1):
+        if mode != "zeros":
+            head, x, tail = jnp.split(x, [max(lo, 0), max(lo, 0) + n], axis)
+            if head.shape[axis]:
+                x += lead_in_transpose(head, axis, mode, n)
+            if tail.shape[axis]:
+                x += continuation_transpose(tail, axis, mode, n)
+    return x

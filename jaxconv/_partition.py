@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv import _dtypes
-from jaxconv._evaluate import evaluator
+from jaxconv._evaluate import evaluator, uses_xla
 from jaxconv._geometry import INDEX_LIMIT, Shape, is_symbolic
 from jaxconv._lowerings._shared import workspace
 from jaxconv._problem import ROLES, Op, Problem
@@ -35,6 +35,8 @@ def partitioned(
         local = local.replace(workspace=max(workspace(p) * devices // mapped, 1))
     if shards and p.op is Op.KERNEL_GRAD:
         local = local.replace(dtype=p.accumulator)
+    if shards and p.algorithm == "autotune" and uses_xla(local):
+        return partitioned(p.replace(algorithm="xla"), operands, platform, devices)
     evaluate = evaluator(local)
     *roles, result = ROLES[p.op]
     n = len(shards)
@@ -68,7 +70,7 @@ def _split_batch(p: Problem, lanes: Shape, batch: Shape, devices: int) -> tuple[
     g = p.geometry.extended()
     rows = max(math.prod(g.size), math.prod(g.out) * (g.taps if p.op is Op.COL2IM else 1))
     symbolic = any(map(is_symbolic, batch))
-    if devices == 1 or 0 in batch:
+    if devices == 1 or 0 in batch or p.algorithm == "xla":  # XLA partitions its own convolution.
         shards: Shape = ()
     else:
         shards = tuple(n if is_symbolic(n) else math.gcd(n, devices) for n in batch)

@@ -125,8 +125,9 @@ def col2im(
 
 def _fill(value: Any, dtype: np.dtype) -> Any:
     """`fill_value` checked against the result's type, or None for plain zeros."""
-    if not isinstance(value, numbers.Number | np.generic | np.ndarray | Array) or getattr(
-        value, "ndim", 0
+    if (
+        not isinstance(value, numbers.Number | np.generic | np.ndarray | Array)
+        or getattr(value, "shape", ()) != ()
     ):
         raise TypeError(f"fill_value must be a scalar, got {value!r}.")
     if isinstance(value, jax.core.Tracer):

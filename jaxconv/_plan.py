@@ -1,5 +1,6 @@
 """Which lowering runs a problem."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -92,6 +93,8 @@ def _winograd_allowed(p: Problem) -> bool:
     return (
         p.operand_dtype == p.accumulator == _dtypes.FLOAT32
         and min(p.channels, p.features) >= _MANY_CHANNELS
+        # The error grows with the length of a sum over channels, and over taps that are not tiled.
+        and max(p.channels, p.features) * math.prod(p.geometry.kernel[:-2]) <= 512
         and p.precision in (None, lax.Precision.DEFAULT, (lax.Precision.DEFAULT,) * 2)
     )
 

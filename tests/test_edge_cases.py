@@ -116,6 +116,11 @@ def test_padding_wider_than_the_axis(rng, mode):
     x = random(rng, (3, 2))
     padded = im2col(x, (1,), padding=[(11, 14)], padding_mode=mode)
     np.testing.assert_array_equal(padded, np.pad(x, ((11, 14), (0, 0)), mode))
+    cols, w = random(rng, (1, 28, 1, 2), "int8"), windows((3,), (1,), ((11, 14),), mode=mode)
+    image = col2im(
+        cols, (3,), (1,), padding=w.padding, padding_mode=mode, flatten=False, dtype="int32"
+    )
+    np.testing.assert_array_equal(image, reference.col2im(cols, w))
 
 
 @pytest.mark.parametrize("mode", ["circular", "reflect"])

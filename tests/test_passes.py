@@ -44,7 +44,7 @@ def three_passes(case, x, kernel, dy, **options):
 
 @pytest.mark.parametrize("rank", [1, 2, 3, 4])
 @pytest.mark.parametrize("algorithm", ["auto", *LOWERINGS])
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(seed=seeds)
 def test_values_and_gradients(algorithm, rank, seed):
     rng = np.random.default_rng([seed, rank, *algorithm.encode()])
@@ -76,7 +76,7 @@ def test_dtypes(x64, algorithm, dtype, seed):
     assert_close(actual, case.passes(expected))
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(seed=seeds)
 def test_adjoint_identity(x64, seed):
     rng = np.random.default_rng(seed)

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("strict")
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3, 4])
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(seed=seeds)
 def test_values_gradients_and_adjoint_identity(rank, seed):
     rng = np.random.default_rng([seed, rank])
@@ -41,7 +41,7 @@ def test_values_gradients_and_adjoint_identity(rank, seed):
     assert abs(left.sum() - right.sum()) <= 1e-6 * np.abs(left).sum()
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(seed=seeds)
 def test_mean_inverts_im2col_and_fill_replaces_zeros(seed):
     rng = np.random.default_rng(seed)

@@ -55,6 +55,7 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
         lowerings(x, kernel, precision="highest")
         | lowerings(x, kernel, precision=("default", "highest"))
         | lowerings(x, kernel, "bfloat16")
+        | lowerings((8, 30, 30, 1024), (3, 3, 1024, 96))
         | lowerings((8, 30, 30, 16), (3, 3, 16, 96))
     )
 
@@ -63,9 +64,9 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
 @pytest.mark.parametrize(
     ("size", "kernel", "options", "expected"),
     [
-        ((23, 26), (3, 3, 64, 80), {}, "winograd"),
-        ((22, 19), (5, 4, 96, 64), {}, "winograd"),
-        ((700,), (3, 128, 192), {"dilation": (7,)}, "winograd"),
+        ((31, 36), (3, 3, 64, 80), {}, "winograd"),
+        ((27, 24), (3, 4, 128, 96), {}, "winograd"),
+        ((800,), (3, 192, 160), {"dilation": (7,)}, "winograd"),
         ((45, 38), (7, 6, 3, 24), {"stride": (2, 2)}, "planar"),
         ((17, 20), (3, 3, 4, 64), {"groups": 16}, "grouped"),
         ((21, 18), (3, 4, 1, 40), {"groups": 40, "stride": (2, 1)}, "depthwise"),

@@ -38,7 +38,7 @@ def operands(rng, shapes):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
-@pytest.mark.parametrize("algorithm", LOWERINGS)
+@pytest.mark.parametrize("algorithm", ["autotune", *LOWERINGS])
 def test_training_step(rng, algorithm, kind):
     ours, theirs, shapes = layer(algorithm, batch=8, workspace=1000)
     mesh = cpu_mesh({"data": 4}, AxisType.Auto if kind == "auto" else AxisType.Explicit)

@@ -38,6 +38,6 @@ def _one_axis(outputs: int, taps: int) -> Transforms:
 
 
 def transforms(axes: list[tuple[int, int]]) -> Transforms:
-    """For tiles over several axes, each given as `(outputs, taps)`, flattened in row-major order."""
+    """For row-major tiles over several axes, each given as `(outputs, taps)`."""
     per_axis = [_one_axis(*axis) for axis in axes]
     return Transforms(*(functools.reduce(np.kron, matrices) for matrices in zip(*per_axis)))

@@ -59,7 +59,7 @@ def gemm_shape(p: Problem, rows: int) -> Shape:
 def einsum(spec: str, a: Array, b: Array, p: Problem) -> Array:
     """A contraction summed in `p.accumulator`."""
     native = {("bfloat16", "float32"), ("float16", "float32"), ("int8", "int32")}
-    if (a.dtype.name, p.accumulator.name) not in native:
+    if a.dtype != b.dtype or (a.dtype.name, p.accumulator.name) not in native:
         a, b = a.astype(p.accumulator), b.astype(p.accumulator)
     return jnp.einsum(spec, a, b, precision=p.precision, preferred_element_type=p.accumulator)
 
@@ -89,16 +89,19 @@ def dy_times_kernel(dy: Array, kernel: Array, p: Problem) -> Array:
     return columns.transpose(1, 2, 0, 3).reshape(*dy.shape[:-1], p.geometry.taps, p.channels)
 
 
+def columns_times_dy(columns: Array, dy: Array, p: Problem) -> Array:
+    """`columns.T @ dy`, as `(groups, taps * channels, features)`."""
+    rows = dy.reshape(-1, p.groups, p.group_features).swapaxes(0, 1)
+    return einsum("gmk,gmo->gko", _grouped_columns(columns, p), rows, p)
+
+
 def sum_columns_times_dy(
     columns_of: Callable[[Block], Array], dy: Array, blocks: Blocks, p: Problem
 ) -> Array:
     """`columns.T @ dy` summed over blocks, in the shape of the kernel."""
 
     def part(block: Block) -> Array:
-        rows = block.fresh(block.read(dy)).reshape(-1, p.groups, p.group_features)
-        return einsum(
-            "gmk,gmo->gko", _grouped_columns(columns_of(block), p), rows.swapaxes(0, 1), p
-        )
+        return columns_times_dy(columns_of(block), block.fresh(block.read(dy)), p)
 
     shape = (p.groups, p.geometry.taps * p.group_channels, p.group_features)
     return blocks.sum(part, shape, p.accumulator).swapaxes(0, 1)

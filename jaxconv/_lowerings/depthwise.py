@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._blocks import Blocks, Index, materialize, read, sum_terms, unravel
-from jaxconv._gather import sum_over_windows, take_pixels, take_rows, tap_coordinates
+from jaxconv._gather import sum_over_windows, take_pixels, take_rows, tap_reader
 from jaxconv._geometry import Geometry
 from jaxconv._lowerings import _partial_sums
 from jaxconv._problem import Problem
@@ -46,13 +46,16 @@ def _repeat_channels(x: Array, p: Problem) -> Array:
 
 
 def _correlate(x: Array, weights: Array, g: Geometry, dtype: np.dtype, p: Problem) -> Array:
-    def term(tap: Index) -> Array:
-        example, *windows = Blocks.whole((p.batch, *g.out))[0].coordinates()
-        at, inside = tap_coordinates(g, windows, unravel(tap, g.kernel))
-        pixels = take_pixels(x, [example, *at], inside).astype(p.accumulator)
-        return pixels * lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim)
+    def compute() -> Array:
+        read_tap = tap_reader(x, g, Blocks.whole((p.batch, *g.out))[0].coordinates())
 
-    return materialize(lambda: sum_terms(g.taps, term).astype(dtype), p.on_cpu)
+        def term(tap: Index) -> Array:
+            pixels = read_tap(unravel(tap, g.kernel)).astype(p.accumulator)
+            return lax.mul(pixels, lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim))
+
+        return sum_terms(g.taps, term).astype(dtype)
+
+    return materialize(compute, p.on_cpu)
 
 
 def _spread(dy: Array, weights: Array, p: Problem) -> Array:

@@ -140,7 +140,7 @@ class _Tiling:
         return _transform(self.matrices.input, tiles, self.p)
 
     def output_tiles(self, dy: Array, block: Block) -> Array:
-        """`tiles(dy)`, with zeros past the block and where another block counts: `(*, tiles, O)`."""
+        """`(outputs, tiles, O)`, with zeros past the block and where another block counts."""
         tile = tuple(self.outputs[axis] for axis in self.axes)
 
         def gather() -> Array:
@@ -179,8 +179,8 @@ class _Tiling:
 
 
 _COPY = 14  # to copy one element
-_SMALL_GEMM = 1.5  # one multiply-add in a batch of small GEMMs
-_KERNEL = 150  # to make one element of the transformed kernel, in memory that is new to the call
+_SMALL_GEMM = 1.3  # one multiply-add in a batch of small GEMMs
+_KERNEL = 80  # to make one element of the transformed kernel, in memory that is new to the call
 
 
 def _all(conditions: Iterable[Array]) -> Array:

@@ -1,48 +1,84 @@
 """XLA's own convolution: cuDNN on NVIDIA GPUs. No other module may call it."""
 
-import jax
+from typing import Any
+
 import numpy as np
 from jax import Array, lax
 
 from jaxconv import _dtypes
 from jaxconv._blocks import Blocks
+from jaxconv._geometry import Geometry, Shape
 from jaxconv._lowerings import _shared
-from jaxconv._padding import pad_zeros
+from jaxconv._padding import crop, pad_zeros
 from jaxconv._problem import Problem
 
 
 def forward(x: Array, kernel: Array, p: Problem) -> Array:
-    g = p.geometry
-    # XLA is wrong for some negative padding. Its gradients derive some from a tail that no window
-    # reads and from padding wider than a window, so such axes are padded beforehand.
-    ours, theirs = [], []
-    for n, lo, span, footprint in zip(g.size, g.low, g.span, g.footprint(g.out)):
-        hi = footprint - n - lo
-        safe = 0 <= lo < span and hi < span and lo < footprint
-        ours.append((0, min(hi, 0)) if safe else (lo, hi))
-        theirs.append((lo, max(hi, 0)) if safe else (0, 0))
-    image_axes = (0, g.rank + 1, *range(1, g.rank + 1))
-    kernel_axes = (g.rank + 1, g.rank, *range(g.rank))
-    return lax.conv_general_dilated(
-        pad_zeros(x, ours).astype(_compute_type(p)),
-        kernel.astype(_compute_type(p)),
-        [s if n > 1 else 1 for s, n in zip(g.stride, g.out)],
-        theirs,
-        rhs_dilation=g.dilation,
-        dimension_numbers=lax.ConvDimensionNumbers(image_axes, kernel_axes, image_axes),
+    g, (before, padding) = p.geometry, _padding(p.geometry)
+    image, weights = _specs(g)
+    window = (_stride(g), padding, None, g.dilation)
+    return _convolve(
+        pad_zeros(x, before),
+        kernel,
+        window,
+        (image, weights, image),
+        p,
         feature_group_count=p.groups,
-        precision=p.precision,
     )
 
 
 def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
-    x = jax.ShapeDtypeStruct(p.shape("x", (p.batch,)), _compute_type(p))
-    return jax.linear_transpose(lambda x: forward(x, kernel, p), x)(dy.astype(x.dtype))[0]
+    g, (before, padding) = p.geometry, _padding(p.geometry)
+    image, weights = _specs(g)
+    padding = [(span - 1 - lo, span - 1 - hi) for span, (lo, hi) in zip(g.span, padding)]
+    window = ((1,) * g.rank, padding, _stride(g), g.dilation)
+    kernel = _shared.mirrored_kernel(kernel, p)
+    return crop(
+        _convolve(dy, kernel, window, (image, weights, image), p, feature_group_count=p.groups),
+        before,
+    )
 
 
 def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
-    w = jax.ShapeDtypeStruct(p.shape("kernel", ()), _compute_type(p))
-    return jax.linear_transpose(lambda w: forward(x, w, p), w)(dy.astype(w.dtype))[0]
+    g, (before, padding) = p.geometry, _padding(p.geometry)
+    image, weights = ((second, first, *spatial) for first, second, *spatial in _specs(g))
+    window = (g.dilation, padding, None, _stride(g))
+    return _convolve(
+        pad_zeros(x, before), dy, window, (image, image, weights), p, batch_group_count=p.groups
+    )
+
+
+def _padding(g: Geometry) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+    """What to pad or crop beforehand, and what to leave to XLA.
+
+    XLA is wrong for some negative padding, which the gradients would also derive from a tail that
+    no window reads and from padding wider than a window.
+    """
+    ours, theirs = [], []
+    for n, lo, span, footprint in zip(g.size, g.low, g.span, g.footprint(g.out)):
+        hi = footprint - n - lo
+        safe = 0 <= lo < span and hi < span
+        ours.append((0, min(hi, 0)) if safe else (lo, hi))
+        theirs.append((lo, max(hi, 0)) if safe else (0, 0))
+    return ours, theirs
+
+
+def _stride(g: Geometry) -> list[int]:
+    return [s if n > 1 else 1 for s, n in zip(g.stride, g.out)]
+
+
+def _specs(g: Geometry) -> tuple[Shape, Shape]:
+    """lax's dimension numbers for an image and a kernel."""
+    return (0, g.rank + 1, *range(1, g.rank + 1)), (g.rank + 1, g.rank, *range(g.rank))
+
+
+def _convolve(a: Array, b: Array, window: Any, specs: Any, p: Problem, **groups: Any) -> Array:
+    a, b = a.astype(_compute_type(p)), b.astype(_compute_type(p))
+    stride, padding, lhs_dilation, rhs_dilation = window
+    numbers = lax.ConvDimensionNumbers(*specs)
+    return lax.conv_general_dilated(
+        a, b, stride, padding, lhs_dilation, rhs_dilation, numbers, precision=p.precision, **groups
+    )
 
 
 def _compute_type(p: Problem) -> np.dtype:
