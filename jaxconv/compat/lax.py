@@ -1,0 +1,226 @@
+"""Drop-in replacements for the convolutions of `jax.lax`.
+
+>>> import jax.numpy as jnp
+>>> from jaxconv.compat import lax
+>>> lax.conv_general_dilated(jnp.ones((2, 3, 9, 9)), jnp.ones((4, 3, 3, 3)), (2, 2), "SAME").shape
+(2, 4, 5, 5)
+
+Arguments, defaults and results are lax's, and so is support for every transformation, forward mode
+included. `algorithm` and `workspace` are those of `jaxconv.conv`.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxconv import _dtypes, _general
+from jaxconv._describe import parse_workspace
+from jaxconv._geometry import Shape, spans
+from jaxconv._options import choice, integer, padding_pairs, per_axis
+from jaxconv._patches import im2col
+from jaxconv._plan import parse_algorithm
+
+__all__ = [
+    "conv_general_dilated",
+    "conv_general_dilated_local",
+    "conv_general_dilated_patches",
+    "conv_transpose",
+]
+
+_Padding = str | Sequence[tuple[int, int]]
+_Numbers = jax.lax.ConvGeneralDilatedDimensionNumbers
+
+
+def conv_general_dilated(
+    lhs: Array,
+    rhs: Array,
+    window_strides: Sequence[int],
+    padding: _Padding,
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: _Numbers = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None = None,
+    *,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+) -> Array:
+    """`jax.lax.conv_general_dilated`. Flax's `Conv` layers take it as `conv_general_dilated=`."""
+    numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
+    size, kernel = _spatial(lhs.shape, numbers.lhs_spec), _spatial(rhs.shape, numbers.rhs_spec)
+    result = _general.convolve(
+        lhs,
+        rhs,
+        _general.Windows.parse(size, kernel, window_strides, padding, lhs_dilation, rhs_dilation),
+        numbers,
+        integer("feature_group_count", feature_group_count, 1),
+        integer("batch_group_count", batch_group_count, 1),
+        _dtypes.precision(precision),
+        preferred_element_type,
+        parse_algorithm(algorithm),
+        parse_workspace(workspace),
+    )
+    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+
+
+def conv_transpose(
+    lhs: Array,
+    rhs: Array,
+    strides: Sequence[int],
+    padding: _Padding,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: _Numbers = None,
+    transpose_kernel: bool = False,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    use_consistent_padding: bool = False,
+    *,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+) -> Array:
+    """`jax.lax.conv_transpose`. By default it is not the transpose of a convolution by `rhs`."""
+    rank = lhs.ndim - 2
+    if dimension_numbers is None:
+        image = (0, rank + 1, *range(1, rank + 1))
+        dimension_numbers = jax.lax.ConvDimensionNumbers(
+            image, (rank + 1, rank, *range(rank)), image
+        )
+    numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
+    strides = per_axis("strides", strides, rank, 1)
+    dilation = per_axis("rhs_dilation", 1 if rhs_dilation is None else rhs_dilation, rank, 1)
+    extents = spans(_spatial(rhs.shape, numbers.rhs_spec), dilation)
+    if isinstance(padding, str):
+        name = choice("padding", padding, ("SAME", "VALID"))
+        padding = [_named_transposed_padding(name, *axis) for axis in zip(extents, strides)]
+    elif use_consistent_padding:
+        pairs = padding_pairs(padding, rank)
+        padding = [(span - 1 - lo, span - 1 - hi) for span, (lo, hi) in zip(extents, pairs)]
+    if transpose_kernel:
+        rhs = jnp.flip(rhs, numbers.rhs_spec[2:]).swapaxes(*numbers.rhs_spec[:2])
+    return conv_general_dilated(
+        lhs,
+        rhs,
+        (1,) * rank,
+        padding,
+        strides,
+        dilation,
+        numbers,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        algorithm=algorithm,
+        workspace=workspace,
+    )
+
+
+def conv_general_dilated_patches(
+    lhs: ArrayLike,
+    filter_shape: Sequence[int],
+    window_strides: Sequence[int],
+    padding: _Padding,
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: _Numbers = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+) -> Array:
+    """`jax.lax.conv_general_dilated_patches`, as an exact copy.
+
+    Nothing is multiplied, so `precision`, `algorithm` and `workspace` have no effect.
+    """
+    parse_algorithm(algorithm), parse_workspace(workspace)
+    x, stored = jnp.asarray(lhs), per_axis("filter_shape", filter_shape, len(filter_shape), 1)
+    numbers = _numbers(x.shape, (1, 1, *stored), dimension_numbers)
+    # `filter_shape`, and the taps in the result, follow the order in which a kernel is stored.
+    places = [sorted(numbers.rhs_spec[2:]).index(axis) for axis in numbers.rhs_spec[2:]]
+    kernel = tuple(stored[i] for i in places)
+    x = x.transpose(numbers.lhs_spec)
+    w = _general.Windows.parse(
+        x.shape[2:], kernel, window_strides, padding, lhs_dilation, rhs_dilation
+    )
+    shape = (x.shape[0], x.shape[1] * math.prod(kernel), *w.out(x.shape[2:], kernel))
+    dtype = _dtypes.result_type("preferred_element_type", preferred_element_type, x.dtype)
+    if not kernel:
+        patches = x.astype(dtype)
+    elif 0 in shape:
+        patches = jnp.zeros(shape, dtype)
+    else:
+        gaps = [(0, 0, d - 1) for d in (1, 1, *w.lhs_dilation)]
+        patches = im2col(
+            jax.lax.pad(x, jnp.zeros((), x.dtype), gaps) if w.inflates else x,
+            kernel,
+            stride=w.stride,
+            padding=w.padding,
+            dilation=w.rhs_dilation,
+            layout="channels_first",
+            flatten=False,
+            dtype=dtype,
+            custom_vjp=False,
+        )
+        taps = range(2, 2 + len(kernel))
+        patches = jnp.moveaxis(patches, taps, [taps[i] for i in places]).reshape(shape)
+    return jnp.moveaxis(patches, range(x.ndim), numbers.out_spec)
+
+
+def conv_general_dilated_local(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    window_strides: Sequence[int],
+    padding: _Padding,
+    filter_shape: Sequence[int],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: _Numbers = None,
+    precision: PrecisionLike = None,
+    *,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+) -> Array:
+    """`jax.lax.conv_general_dilated_local`: patches, then one matrix product per position.
+
+    As in lax, all patches are held at once, so `algorithm` and `workspace` have no effect.
+    """
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
+    window = (window_strides, padding, lhs_dilation, rhs_dilation, numbers)
+    patches = conv_general_dilated_patches(
+        lhs, filter_shape, *window, algorithm=algorithm, workspace=workspace
+    )
+    patches, weights = patches.transpose(numbers.out_spec), rhs.transpose(numbers.rhs_spec)
+    if patches.shape[1:] != weights.shape[1:]:
+        raise TypeError(
+            f"rhs must have {patches.shape[1]} input features and spatial shape "
+            f"{patches.shape[2:]}, but has {weights.shape[1]} and {weights.shape[2:]}."
+        )
+    result = jnp.einsum("nk...,ok...->no...", patches, weights, precision=precision)
+    return jnp.moveaxis(result, range(result.ndim), numbers.out_spec)
+
+
+def _numbers(lhs: Shape, rhs: Shape, numbers: _Numbers) -> jax.lax.ConvDimensionNumbers:
+    """Hashable dimension numbers."""
+    if len(lhs) != len(rhs):
+        raise ValueError(f"lhs and rhs must have one rank, got shapes {lhs} and {rhs}.")
+    specs = jax.lax.conv_dimension_numbers(lhs, rhs, numbers)
+    return jax.lax.ConvDimensionNumbers(*(tuple(map(int, spec)) for spec in specs))
+
+
+def _spatial(shape: Shape, spec: Sequence[int]) -> Shape:
+    return tuple(shape[axis] for axis in spec[2:])
+
+
+def _named_transposed_padding(name: str, span: int, stride: int) -> tuple[int, int]:
+    """The padding of the dilated input. VALID and SAME give at least `stride` outputs per input."""
+    if name == "VALID":
+        return span - 1, max(span, stride) - 1
+    low = min(span - 1, (span + stride - 1) // 2)
+    return low, span + stride - 2 - low

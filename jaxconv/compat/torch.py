@@ -1,0 +1,170 @@
+"""The convolutions of `torch.nn.functional`, on JAX arrays. PyTorch itself is not needed.
+
+>>> import jax.numpy as jnp
+>>> from jaxconv.compat import torch as F
+>>> F.conv_transpose2d(jnp.ones((2, 8, 5, 5)), jnp.ones((8, 3, 4, 4)), stride=2, padding=1).shape
+(2, 3, 10, 10)
+
+Weights are used exactly as PyTorch stores them. Every JAX transformation works, forward mode
+included. Bad arguments raise `ValueError` or `TypeError` where PyTorch raises `RuntimeError`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxconv._conv import conv, conv_transpose
+from jaxconv._geometry import Shape
+from jaxconv._options import Window, choice, per_axis
+from jaxconv._patches import col2im, im2col
+
+__all__ = [
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "fold",
+    "unfold",
+]
+
+_Ints = int | Sequence[int]
+_OPTIONS: dict[str, Any] = {"layout": "channels_first", "custom_vjp": False}
+
+
+def _ints(name: str, value: Any, rank: int, least: int) -> Shape:
+    """PyTorch also repeats a sequence of one."""
+    single = isinstance(value, Sequence) and len(value) == 1
+    return per_axis(name, value[0] if single else value, rank, least)
+
+
+def _window(rank: int, stride: _Ints, padding: _Ints, dilation: _Ints) -> dict[str, Any]:
+    return {
+        "stride": _ints("stride", stride, rank, 1),
+        "padding": _ints("padding", padding, rank, 0),
+        "dilation": _ints("dilation", dilation, rank, 1),
+    }
+
+
+def _check_ndim(name: str, a: Array, *allowed: int) -> None:
+    if a.ndim not in allowed:
+        raise ValueError(f"{name} must have {' or '.join(map(str, allowed))} axes, got {a.shape}.")
+
+
+def _check_operands(input: Array, weight: Array, rank: int) -> None:
+    _check_ndim("input", input, rank + 1, rank + 2)
+    _check_ndim("weight", weight, rank + 2)
+
+
+def _add_bias(y: Array, bias: Array | None, rank: int) -> Array:
+    if bias is None:
+        return y
+    if bias.shape != (y.shape[-rank - 1],):
+        raise ValueError(f"bias must have shape ({y.shape[-rank - 1]},), got {bias.shape}.")
+    return y + bias.reshape(*[1] * (y.ndim - rank - 1), -1, *[1] * rank)
+
+
+def _named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`torch.nn.functional.{name}`. {function.__doc__}"
+    return function
+
+
+def _conv(rank: int) -> Callable[..., Array]:
+    def function(
+        input: Array,
+        weight: Array,
+        bias: Array | None = None,
+        stride: _Ints = 1,
+        padding: _Ints | str = 0,
+        dilation: _Ints = 1,
+        groups: int = 1,
+    ) -> Array:
+        """`weight` is `(out_channels, in_channels / groups, *kernel_size)`."""
+        _check_operands(input, weight, rank)
+        window = _window(rank, stride, 0 if isinstance(padding, str) else padding, dilation)
+        if isinstance(padding, str):
+            window["padding"] = choice("padding", padding, ("same", "valid"))
+        if window["padding"] == "same" and max(window["stride"]) > 1:
+            raise ValueError(f"padding='same' needs stride 1, as in PyTorch, got {stride}.")
+        return _add_bias(conv(input, weight, groups=groups, **window, **_OPTIONS), bias, rank)
+
+    return _named(function, f"conv{rank}d")
+
+
+def _conv_transpose(rank: int) -> Callable[..., Array]:
+    def function(
+        input: Array,
+        weight: Array,
+        bias: Array | None = None,
+        stride: _Ints = 1,
+        padding: _Ints = 0,
+        output_padding: _Ints = 0,
+        groups: int = 1,
+        dilation: _Ints = 1,
+    ) -> Array:
+        """`weight` is `(in_channels, out_channels / groups, *kernel_size)`."""
+        _check_operands(input, weight, rank)
+        window = _window(rank, stride, padding, dilation)
+        extra = _ints("output_padding", output_padding, rank, 0)
+        if any(e >= max(s, d) for e, s, d in zip(extra, window["stride"], window["dilation"])):
+            raise ValueError(
+                f"output_padding must be below the stride {stride} or the dilation {dilation}, "
+                f"got {output_padding}."
+            )
+        window["padding"] = [(p, p - e) for p, e in zip(window["padding"], extra)]
+        y = conv_transpose(input, weight, groups=groups, **window, **_OPTIONS)
+        return _add_bias(y, bias, rank)
+
+    return _named(function, f"conv_transpose{rank}d")
+
+
+conv1d, conv2d, conv3d = map(_conv, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose, (1, 2, 3))
+
+
+def _rank(default: int, *options: _Ints) -> int:
+    return max((len(v) for v in options if hasattr(v, "__len__")), default=default)
+
+
+def unfold(
+    input: Array, kernel_size: _Ints, dilation: _Ints = 1, padding: _Ints = 0, stride: _Ints = 1
+) -> Array:
+    """`torch.nn.functional.unfold`, in any rank: `(N, C, *S)` to `(N, C * prod(K), windows)`.
+
+    The rank is the length of the options. If all are ints, three axes are one image, as in
+    PyTorch, so write `kernel_size=(k,)` for a batch of signals.
+    """
+    rank = _rank(max(input.ndim - 2, 2), kernel_size, dilation, padding, stride)
+    _check_ndim("input", input, rank + 1, rank + 2)
+    kernel = _ints("kernel_size", kernel_size, rank, 1)
+    columns = im2col(input, kernel, **_window(rank, stride, padding, dilation), **_OPTIONS)
+    return columns.reshape(*columns.shape[:-rank], math.prod(columns.shape[-rank:]))
+
+
+def fold(
+    input: Array,
+    output_size: _Ints,
+    kernel_size: _Ints,
+    dilation: _Ints = 1,
+    padding: _Ints = 0,
+    stride: _Ints = 1,
+) -> Array:
+    """`torch.nn.functional.fold`, in any rank: the length of the options, or 2 if all are ints."""
+    rank = _rank(2, output_size, kernel_size, dilation, padding, stride)
+    _check_ndim("input", input, 2, 3)
+    size, kernel = (
+        _ints("output_size", output_size, rank, 1),
+        _ints("kernel_size", kernel_size, rank, 1),
+    )
+    window = _window(rank, stride, padding, dilation)
+    grid = Window.parse(kernel, **window, padding_mode="zeros").over(size).out
+    if input.shape[-1] != math.prod(grid):
+        raise ValueError(
+            f"input has {input.shape[-1]} windows, but output_size={size} gives a grid of {grid}, "
+            f"which is {math.prod(grid)}."
+        )
+    return col2im(input.reshape(*input.shape[:-1], *grid), size, kernel, **window, **_OPTIONS)

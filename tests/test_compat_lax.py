@@ -1,0 +1,186 @@
+"""`jaxconv.compat.lax` against the real lax, on random calls."""
+
+import functools
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxconv.compat import lax as ours
+from tests.cases import pick
+from tests.helpers import assert_close, cpu_mesh, random, with_gradients
+
+
+def ints(rng, low, high, count):
+    return tuple(map(int, rng.integers(low, high + 1, count)))
+
+
+def arrange(rng, lhs, rhs):
+    """Operands of shapes `(N, C, *S)` and `(O, I, *K)`, with their axes in a random order."""
+    numbers = lax.ConvDimensionNumbers(
+        *(tuple(map(int, rng.permutation(len(lhs)))) for _ in range(3))
+    )
+    pairs = zip((lhs, rhs), numbers)
+    return [np.moveaxis(random(rng, s), range(len(s)), spec) for s, spec in pairs], numbers
+
+
+def draw_window(rng, rank):
+    window = {
+        "window_strides": ints(rng, 1, 3, rank),
+        "rhs_dilation": pick(rng, [None, ints(rng, 1, 2, rank)]),
+    }
+    if rng.random() < 0.3:
+        return window | {"padding": pick(rng, ["SAME", "VALID", "SAME_LOWER"])}
+    padding = [ints(rng, -1, 4, 2) for _ in range(rank)]
+    return window | {"padding": padding, "lhs_dilation": pick(rng, [None, ints(rng, 1, 3, rank)])}
+
+
+def compare(rng, name, operands, **options):
+    theirs = functools.partial(getattr(lax, name), **options)
+    cotangent = random(rng, jax.eval_shape(theirs, *operands).shape)
+    actual = with_gradients(functools.partial(getattr(ours, name), **options))(*operands, cotangent)
+    if cotangent.size == 0:
+        assert_close(actual, (cotangent, *map(np.zeros_like, operands)))
+    else:
+        assert_close(actual, with_gradients(theirs)(*operands, cotangent))
+
+
+@pytest.mark.parametrize("name", ours.__all__)
+def test_signatures(name):
+    def parameters(module):
+        found = inspect.signature(getattr(module, name)).parameters.values()
+        return [(p.name, p.kind, p.default) for p in found]
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    assert parameters(ours) == [
+        *parameters(lax),
+        ("algorithm", keyword, "auto"),
+        ("workspace", keyword, None),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(28))
+def test_conv_general_dilated(seed):
+    rng = np.random.default_rng(seed)
+    rank, (groups, batch_groups) = (
+        pick(rng, [0, 1, 1, 2, 2, 2, 3]),
+        pick(rng, [(1, 1), (1, 1), (2, 1), (1, 3)]),
+    )
+    n, c, o = ints(rng, 1, 3, 3)
+    lhs = (n * batch_groups, c * groups, *ints(rng, 3, 7, rank))
+    operands, numbers = arrange(rng, lhs, (o * groups * batch_groups, c, *ints(rng, 1, 4, rank)))
+    counts = {"feature_group_count": groups, "batch_group_count": batch_groups}
+    compare(
+        rng,
+        "conv_general_dilated",
+        operands,
+        dimension_numbers=numbers,
+        **counts,
+        **draw_window(rng, rank),
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_conv_transpose(seed):
+    rng = np.random.default_rng(seed)
+    rank, flipped = pick(rng, [1, 2]), pick(rng, [True, False])
+    operands = (
+        random(rng, (2, *ints(rng, 3, 5, rank), 3)),
+        random(rng, (*ints(rng, 1, 4, rank), *((4, 3) if flipped else (3, 4)))),
+    )
+    compare(
+        rng,
+        "conv_transpose",
+        operands,
+        strides=ints(rng, 1, 4, rank),
+        padding=["SAME", "VALID", [ints(rng, 0, 2, 2) for _ in range(rank)]][seed % 3],
+        rhs_dilation=ints(rng, 1, 2, rank),
+        transpose_kernel=flipped,
+        use_consistent_padding=seed % 2 == 0,
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_patches_and_local(seed):
+    rng = np.random.default_rng(seed)
+    rank = pick(rng, [1, 2, 2, 3])
+    kernel, window = ints(rng, 1, 3, rank), draw_window(rng, rank)
+    (lhs, _), numbers = arrange(rng, (2, 3, *ints(rng, 6, 9, rank)), (1, 1, *kernel))
+    options = {"filter_shape": kernel, "dimension_numbers": numbers, **window}
+    compare(rng, "conv_general_dilated_patches", [lhs], **options)
+    shape = jax.eval_shape(
+        functools.partial(lax.conv_general_dilated_patches, **options), lhs
+    ).shape
+    rhs = random(rng, (4, *(shape[axis] for axis in numbers.out_spec[1:])))
+    compare(
+        rng,
+        "conv_general_dilated_local",
+        [lhs, np.moveaxis(rhs, range(rhs.ndim), numbers.rhs_spec)],
+        **options,
+    )
+
+
+def test_an_oversized_window_gives_an_empty_array():
+    y = ours.conv_general_dilated(
+        jnp.ones((1, 2, 10, 12)), jnp.ones((3, 2, 11, 11)), (1, 1), "VALID"
+    )
+    assert y.shape == (1, 3, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "preferred"), [("int8", "int32"), ("bfloat16", "float32"), ("bool", None)]
+)
+def test_dtypes(rng, dtype, preferred):
+    args = random(rng, (2, 2, 9), dtype), random(rng, (3, 2, 2), dtype), (1,), [(1, 0)], (2,)
+    options = {"preferred_element_type": preferred, "precision": "highest"}
+    actual, expected = (m.conv_general_dilated(*args, **options) for m in (ours, lax))
+    assert actual.dtype == expected.dtype
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rhs": np.ones((4, 2, 3), "float16")}, "one dtype"),
+        ({"rhs": np.ones((4, 2, 3, 3), "float32")}, "one rank"),
+        ({"feature_group_count": 2}, "lhs has 2 features"),
+        ({"batch_group_count": 3}, "must divide"),
+        ({"feature_group_count": 2, "batch_group_count": 2}, "at most one"),
+        ({"lhs_dilation": (2,)}, "cannot be combined with lhs_dilation"),
+        ({"padding": [(-9, -9)]}, "crops more"),
+        ({"padding": [1]}, "pair per spatial axis"),
+    ],
+)
+def test_what_lax_refuses(change, message):
+    call = {"lhs": np.ones((2, 2, 9), "float32"), "rhs": np.ones((4, 2, 3), "float32")}
+    call |= {"window_strides": (1,), "padding": "SAME"} | change
+    with pytest.raises((TypeError, ValueError)):
+        lax.conv_general_dilated(**call)
+    with pytest.raises((TypeError, ValueError), match=message):
+        ours.conv_general_dilated(**call)
+
+
+def test_forward_mode_transposition_and_vmap(rng):
+    def run(module, x, w):
+        f = functools.partial(
+            module.conv_general_dilated, window_strides=(1,), padding=[(2, 1)], lhs_dilation=(2,)
+        )
+        y, tangent = jax.jvp(f, (x, w), (jnp.cos(x), jnp.cos(w)))
+        mapped = jax.vmap(f, (None, 0))(x, jnp.stack([w, w * w]))
+        return tangent, jax.linear_transpose(lambda x: f(x, w), x)(y), mapped
+
+    x, w = random(rng, (2, 3, 7)), random(rng, (4, 3, 4))
+    assert_close(*(jax.jit(functools.partial(run, module))(x, w) for module in (ours, lax)))
+
+
+def test_out_sharding(rng):
+    x, w = random(rng, (4, 3, 7)), random(rng, (6, 3, 2))
+    expected, spec = lax.conv(x, w, (1,), "SAME"), jax.P("data", "model", None)
+    with jax.set_mesh(cpu_mesh({"data": 2, "model": 2})):
+        operands = jax.device_put((x, w), (jax.P("data"), jax.P("model")))
+        y = ours.conv_general_dilated(*operands, (1,), "SAME", out_sharding=spec)
+    assert y.sharding.spec == spec
+    assert_close(y, expected)
