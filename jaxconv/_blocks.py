@@ -90,7 +90,7 @@ def materialize(compute: Callable[[], Array], cpu: bool) -> Array:
     traced = jax.jit(compute)
     like = traced.eval_shape()
     always = lax.optimization_barrier(True)
-    return lax.cond(always, traced, lambda: jnp.zeros(like.shape, like.dtype))
+    return lax.cond(always, traced, lambda: jnp.zeros_like(like))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Loads node tests from the `onnx` package."""
 
 import importlib
+import warnings
 from typing import NamedTuple
 
 import onnx
@@ -19,7 +20,8 @@ def node_cases(*ops):
     """Importing an operator's module registers its cases; `collect_testcases` imports hundreds."""
     for op in ops:
         module = {"CausalConvWithState": "causal_conv_with_state"}.get(op, op.lower())
-        importlib.import_module(f"{node.__name__}.{module}")
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # onnx's own
+            importlib.import_module(f"{node.__name__}.{module}")
     cases = []
     for case in node._NodeTestCases:
         first, *others = case.model.graph.node

@@ -1,0 +1,91 @@
+"""Causal convolution of a signal that arrives in chunks."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxconv._conv import run_pass
+from jaxconv._describe import Compute, as_array, forward_problem
+from jaxconv._layout import Layout
+from jaxconv._options import PerAxis, per_axis
+from jaxconv._padding import pad_zeros
+from jaxconv._problem import Problem
+
+
+def causal_conv_step(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    state: ArrayLike | None = None,
+    *,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str = "channels_last",
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+    custom_vjp: bool = True,
+) -> tuple[Array, Array]:
+    """Convolves the next chunk of a signal, given the inputs that came before it.
+
+    >>> import jax.numpy as jnp, jaxconv
+    >>> signal, kernel = jnp.arange(1.0, 6.0).reshape(5, 1), jnp.ones((3, 1, 1))
+    >>> y, state = jaxconv.causal_conv_step(signal[:4], kernel)
+    >>> print(y[:, 0], state[:, 0])
+    [1. 3. 6. 9.] [3. 4.]
+    >>> y, state = jaxconv.causal_conv_step(signal[4:], kernel, state)
+    >>> print(y[:, 0], state[:, 0])
+    [12.] [4. 5.]
+
+    However the signal is cut, the results join up to `conv(signal, kernel, padding="CAUSAL")`.
+
+    Args:
+        x: `(*batch, T, C)`, or channels first `(*batch, C, T)`, for any number of steps `T`.
+        kernel: `(k, C/groups, O)`, or channels first `(O, C/groups, k)`.
+        state: The last `(k - 1) * dilation` inputs, oldest first, laid out like `x`. `None`
+            means zeros.
+
+    The other options are those of `conv`, `custom_vjp=False` for forward mode included.
+
+    Returns:
+        The `T` outputs, and the state for the next call.
+    """
+    x, kernel = as_array("x", x), as_array("kernel", kernel)
+    if kernel.ndim != 3:
+        raise ValueError(f"kernel must have one spatial axis, so three axes, got {kernel.shape}.")
+    axes = Layout.parse(layout, 1)
+    batch, (steps,), channels = axes.split("x", x.shape)
+    (taps,), _, _ = axes.split_kernel(kernel.shape)
+    history = (taps - 1) * per_axis("dilation", dilation, 1, 1)[0]
+    expected = axes.join(batch, (history,), channels)
+    past = None if state is None else as_array("state", state)
+    if past is not None and past.shape != expected:
+        raise ValueError(
+            f"state must hold the last (k - 1) * dilation = {history} inputs, in shape "
+            f"{expected}, got {past.shape}."
+        )
+    dtype = x.dtype if past is None else jnp.result_type(x, past)
+    joined = jax.ShapeDtypeStruct(axes.join(batch, (history + steps,), channels), dtype)
+    # An empty chunk has no room for a window, so it gets one step of padding, dropped below.
+    window = (1, [(0, int(steps == 0))], dilation, "zeros")
+    compute = Compute(groups, precision, preferred_element_type, algorithm, workspace)
+    problem, _ = forward_problem(joined, kernel, window, layout, compute)
+    return _step(problem, axes, bool(custom_vjp), x, kernel, past)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _step(
+    p: Problem, axes: Layout, custom_vjp: bool, x: Array, kernel: Array, state: Array | None
+) -> tuple[Array, Array]:
+    time = x.ndim - (1 if axes.channels_first else 2)
+    if state is None:
+        joined = pad_zeros(x, [(p.geometry.span[0] - 1, 0)], time)
+    else:
+        joined = jnp.concatenate([state, x], time)
+    y, steps = run_pass(p, axes, custom_vjp, joined, kernel), x.shape[time]
+    state = lax.slice_in_dim(joined, steps, None, axis=time)
+    return lax.slice_in_dim(y, 0, steps, axis=time), state
