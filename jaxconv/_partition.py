@@ -36,7 +36,10 @@ def partitioned(
     if shards and p.op is Op.KERNEL_GRAD:
         local = local.replace(dtype=p.accumulator)
     if shards and p.algorithm == "autotune" and uses_xla(local):
-        return partitioned(p.replace(algorithm="xla"), operands, platform, devices)
+        # XLA all-gathers the batch of a convolution with groups of several channels.
+        gathers = p.groups > 1 and max(p.group_channels, p.group_features) > 1
+        p = p.replace(algorithm="auto" if gathers else "xla")
+        return partitioned(p, operands, platform, devices)
     evaluate = evaluator(local)
     *roles, result = ROLES[p.op]
     n = len(shards)

@@ -1,6 +1,7 @@
 """A batch-sharded training step on four devices is right, and gathers nothing."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxconv
+from jaxconv import _autotune
 from jaxconv._lowerings import LOWERINGS
 from tests.helpers import assert_close, cpu_mesh, random
 from tests.layers import layer
+from tests.reference import lax_conv
 
 BY_BATCH = P("data"), P()
 
@@ -73,6 +76,17 @@ class TestOtherArrangements:
         specs = P("data", None, None, "model"), P(None, None, None, "model")
         steps = training_step(ours), training_step(theirs)
         check(*steps, *operands(rng, shapes), mesh, specs, gathers=True)
+
+    @pytest.mark.parametrize("algorithm", ["xla", "autotune"])
+    def test_groups_that_xla_gathers(self, rng, axis_type, algorithm, monkeypatch):
+        """Asked for by name it runs as in lax. Autotuning passes it over, even where it wins."""
+        if algorithm == "autotune":
+            monkeypatch.setattr(_autotune, "measure", lambda p, names: {"xla": 1, "im2col": 2})
+        options = {"padding": "SAME", "groups": 2}
+        ours = functools.partial(jaxconv.conv, algorithm=algorithm, **options)
+        steps = training_step(ours), training_step(functools.partial(lax_conv, **options))
+        arrays = operands(rng, ((8, 5, 7, 4), (2, 3, 2, 6)))
+        check(*steps, *arrays, cpu_mesh({"data": 4}, axis_type), gathers=algorithm == "xla")
 
     @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
     def test_patches(self, rng, axis_type, layout):
