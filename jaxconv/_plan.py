@@ -14,7 +14,7 @@ from jaxconv._options import choice
 from jaxconv._problem import Op, Problem
 
 _FEW_CHANNELS = 16  # one vector register of float32
-_MANY_CHANNELS = 64
+_MANY_CHANNELS = 32
 
 
 def parse_algorithm(algorithm: Any) -> str:
@@ -63,10 +63,10 @@ def _rules(p: Problem) -> Iterator[tuple[str, bool]]:
     # Disjoint windows need no gather.
     yield "reshape", True
     # Winograd must save enough multiplications to pay for its transforms.
-    yield "winograd", _winograd_allowed(p) and _applies("winograd", p) and winograd.saving(p) > 1.2
-    # With few channels, copy rows of positions, if those are longer. Ungrouped, it takes fewer
-    # still, and the forward pass would lose the gain to transposing its result.
-    few = _FEW_CHANNELS if grouped else 0 if p.op is Op.FORWARD else _FEW_CHANNELS // 4
+    yield "winograd", _winograd_allowed(p) and _applies("winograd", p) and winograd.saving(p) > 1.1
+    # With few channels, copy rows of positions, if those are longer. Ungrouped, only col2im gains,
+    # since im2col can copy a row of taps at once.
+    few = _FEW_CHANNELS if grouped else _FEW_CHANNELS // 4 if p.op is Op.INPUT_GRAD else 0
     yield "planar", p.group_channels <= min(few, 2 * p.geometry.out[-1])
     yield "im2col", True
 
@@ -85,7 +85,7 @@ def _may_win(name: str, p: Problem) -> bool:
         return p.groups > 1
     # The rest are GEMMs, which lose on a wide depthwise layer.
     wide_depthwise = p.group_channels == 1 and p.groups >= _FEW_CHANNELS
-    return not wide_depthwise and (name != "planar" or p.group_channels < _MANY_CHANNELS)
+    return not wide_depthwise and (name != "planar" or p.group_channels <= _MANY_CHANNELS)
 
 
 def _winograd_allowed(p: Problem) -> bool:

@@ -64,11 +64,12 @@ def fold(columns: Array, g: Geometry, dtype: np.dtype, cpu: bool) -> Array:
     count, examples = columns.shape[0], columns.shape[g.rank + 1]
     *outer, length = extent(g, windows)
     k, s, d = g.kernel[-1], g.stride[-1], g.dilation[-1]
+    flat = columns.reshape(-1, windows[-1])  # With an axis of size 1, XLA would copy it first.
 
     def over_outer_axes() -> Array:
         shape = (count, k, examples, *outer)
         plane, last_tap, example, *pixels = (positions(shape, axis) for axis in range(len(shape)))
-        rows = columns.reshape(count, -1, k, examples, *windows)
+        rows = flat.reshape(count, -1, k, examples, *windows)
 
         def term(window: list[Array], tap: Index, covered: Array) -> Array:
             covered = lax.broadcast_to_rank(covered, len(shape))

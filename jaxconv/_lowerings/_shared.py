@@ -42,6 +42,13 @@ def column_schedule(p: Problem) -> Schedule:
     """Blocks for one GEMM per group, between columns and `y`."""
     depth, width = p.geometry.taps * p.group_channels, p.group_features
     column_type = p.accumulator if p.op is Op.INPUT_GRAD else p.operand_dtype
+    if p.op is Op.FORWARD and p.groups == 1 and depth <= width and p.dtype == p.accumulator:
+        # One GEMM writes the result in place, where blocks would zero it and copy into it. For a
+        # result that is wider than the columns, that is worth more than keeping them in cache.
+        roomy = p.replace(workspace=p.workspace or max(workspace(p), 16 * MIB))
+        whole = fit(roomy, p.geometry.out, depth * column_type.itemsize)
+        if whole.blocks.count == 1:
+            return dataclasses.replace(whole, gemm=gemm_shape(p, math.prod(whole.blocks.size)))
     position_bytes = max(depth * column_type.itemsize, width * p.accumulator.itemsize) * p.groups
     schedule = fit(p, p.geometry.out, position_bytes, depth * p.features)
     return dataclasses.replace(schedule, gemm=gemm_shape(p, math.prod(schedule.blocks.size)))

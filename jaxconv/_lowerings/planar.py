@@ -39,13 +39,14 @@ def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
         rows = block.read(dy).reshape(-1, p.groups, p.group_features).transpose(1, 0, 2)
         columns = _shared.einsum("gko,gmo->gkm", weights, rows, p)
         columns = block.fresh(columns.reshape(p.channels, *g.kernel, *block.size), g.rank + 1)
-        planes = _planar.fold(columns, g, p.accumulator, p.on_cpu)
-        part = materialize(lambda: jnp.moveaxis(crop(planes, per_block, 2), 0, -1), p.on_cpu)
-        start = _corner(block, p)
+        part = crop(_planar.fold(columns, g, p.accumulator, p.on_cpu), per_block, 2)
+        start = [0, *_corner(block, p)]
         return write(image, start, read(image, start, part.shape) + part)
 
     size = [n + lo + hi for n, (lo, hi) in zip(g.size, once)]
-    return crop(blocks.fold(add, jnp.zeros((p.batch, *size, p.channels), p.accumulator)), once, 1)
+    # Transposed once, after the loop. Inside it, XLA would transpose the whole image per block.
+    planes = blocks.fold(add, jnp.zeros((p.channels, p.batch, *size), p.accumulator))
+    return jnp.moveaxis(crop(planes, once, 2), 0, -1)
 
 
 def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
