@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import json
 from pathlib import Path
 
@@ -56,6 +57,12 @@ class Layer:
 
 def read_layers(path=SUITE):
     return [Layer(**json.loads(line)) for line in Path(path).read_text().splitlines() if line]
+
+
+def pytorch():
+    """PyTorch, if it is installed and would run on the same device as JAX."""
+    usable = jax.default_backend() == "cpu" and importlib.util.find_spec("torch")
+    return importlib.import_module("torch") if usable else None
 
 
 def channels_first(x, kernel, dy):

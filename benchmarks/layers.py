@@ -2,14 +2,11 @@
 
 import argparse
 import dataclasses
-import importlib
-import importlib.util
 import json
 import re
 import statistics
 from pathlib import Path
 
-import jax
 from tqdm.auto import tqdm
 
 from benchmarks import contenders, timing
@@ -96,10 +93,8 @@ def main(argv=None):
     ]
     if not layers:
         parser.error(f"no layer in {args.shapes} matches {args.filter!r}")
-    torch, title = None, timing.machine()
-    if not args.no_torch and jax.default_backend() == "cpu" and importlib.util.find_spec("torch"):
-        torch = importlib.import_module("torch")
-        title += f", PyTorch {torch.__version__}"
+    torch = None if args.no_torch else contenders.pytorch()
+    title = timing.machine() + (f", PyTorch {torch.__version__}" if torch else "")
 
     results = {}
     for layer in (progress := tqdm(layers, unit="layer")):

@@ -55,6 +55,10 @@ def machine():
     return f"{device}, JAX {metadata.version('jax')}"
 
 
+def show(rows):
+    print(f"{machine()}\n\n{table(rows)}")
+
+
 def table(rows):
     """Markdown that also lines up in a terminal. Floats get three significant digits."""
     cells = [[_cell(value) for value in row] for row in rows]

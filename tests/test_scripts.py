@@ -3,13 +3,28 @@
 import json
 import re
 
+import flax.linen as nn
 import numpy as np
 import pytest
 import skimage.data
 from PIL import Image
 
-from benchmarks import layers, timing
+from benchmarks import (
+    contenders,
+    deform,
+    layers,
+    networks,
+    patches,
+    scaling,
+    streaming,
+    timing,
+    variants,
+)
 from examples import denoise
+
+SMALL = contenders.Layer(
+    "small", "conv", 2, 1, 3, 4, [6, 5], [3, 4], [3, 2], [2, 1], [1, 1], [1, 0], [0, 0]
+)
 
 
 def test_demo_learns_from_the_users_photograph(tmp_path, capsys):
@@ -33,6 +48,27 @@ def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
     assert "geometric mean" in capsys.readouterr().out
     assert list(json.loads(output.read_text())["milliseconds"]) == ["up"]
     assert chart.exists()
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "arguments", "rows"),
+    [
+        (patches, {"shape": (2, 3, 6, 5)}, 4),
+        (variants, {"layers": [SMALL]}, 1),
+        (scaling, {"layers": [SMALL]}, 2),
+        (streaming, {"layers": {"small": (2, 4, 6, 3, 2, 2)}, "steps": 5}, 1),
+        (deform, {"layers": {"small": (2, 4, 6, 2)}}, 1),
+    ],
+)
+def test_benchmark_agrees_with_its_peers_and_prints_a_table(benchmark, arguments, rows, capsys):
+    benchmark.main(**arguments, rounds=1)
+    assert len(re.findall(r"\| +[\d.]+ \|$", capsys.readouterr().out, re.MULTILINE)) == rows
+
+
+def test_network_benchmark():
+    model = nn.Sequential([nn.Conv(4, (3, 2)), nn.BatchNorm(False), nn.ConvTranspose(2, (2, 2), 2)])
+    milliseconds, compiling = networks.measure(model, (2, 6, 5, 3), rounds=1)
+    assert list(milliseconds) == list(compiling) == ["lax", "jaxconv"]
 
 
 @pytest.mark.parametrize("wrong", [1.01, np.nan])

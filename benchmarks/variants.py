@@ -1,0 +1,63 @@
+"""Times a few layers in other dtypes, channels first and per example, against lax."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from tqdm.auto import tqdm
+
+from benchmarks import contenders, timing
+
+LAYERS = ("resnet_3x3_28", "resnet_3x3_s2", "depthwise_3x3_s2", "whisper_s2", "dcgan_up")
+
+
+def per_example(f):
+    def step(x, kernel, dy):
+        return contenders.training_step(f)(x[None], kernel, dy[None])
+
+    return jax.vmap(step, (0, None, 0))
+
+
+def forward(f):
+    return lambda x, kernel, dy: f(x, kernel)
+
+
+def speedup(layer, dtype="float32", step=contenders.training_step, rounds=3, **options):
+    arrays = layer.arrays()
+    if options.get("layout") == "channels_first":
+        arrays = contenders.channels_first(*arrays)
+    if dtype == "int8":
+        arrays = [(20 * a).clip(-127, 127) for a in arrays]
+    tolerance = {"int8": 0, "bfloat16": 2**-6}.get(dtype, timing.float32_tolerance())
+    with jax.enable_x64(dtype == "float64"):
+        arrays = [jnp.asarray(a, dtype) for a in arrays]
+        calls = {
+            name: functools.partial(jax.jit(step(make(layer, **options))), *arrays)
+            for name, make in {"lax": contenders.by_lax, "jaxconv": contenders.by_jaxconv}.items()
+        }
+        timing.check_agreement(layer.name, {name: f() for name, f in calls.items()}, tolerance)
+        ms = timing.race(calls, rounds)
+    return ms["lax"] / ms["jaxconv"]
+
+
+VARIANTS = {
+    "float32": {},
+    "bfloat16": {"dtype": "bfloat16"},
+    "float64": {"dtype": "float64"},
+    "int8, forward": {"dtype": "int8", "step": forward, "preferred_element_type": "int32"},
+    "channels first": {"layout": "channels_first"},
+    "vmap(grad)": {"step": per_example},
+}
+
+
+def main(layers=None, rounds=3):
+    layers = layers or [layer for layer in contenders.read_layers() if layer.name in LAYERS]
+    rows = [
+        [layer.name, *(speedup(layer, rounds=rounds, **each) for each in VARIANTS.values())]
+        for layer in tqdm(layers, unit="layer")
+    ]
+    timing.show([["speed-up over lax", *VARIANTS], *rows])
+
+
+if __name__ == "__main__":
+    main()
