@@ -7,7 +7,7 @@ import re
 import statistics
 from pathlib import Path
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from benchmarks import contenders, timing
 
@@ -58,20 +58,20 @@ def report(results):
 def chart(results, title):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 1.5 + 0.24 * len(results)), layout="constrained")
+    figure = Figure(figsize=(10, 2 + 0.24 * len(results)), layout="constrained")
     labels = {"forward": "forward", "train": "training step", "lax": "lax", "torch": "PyTorch"}
     for axes, mode in zip(figure.subplots(1, 2, sharey=True), MODES):
         for i, peer in enumerate(peers(results)):
             ratios = speedups(results, mode, peer)
             label = f"against {labels[peer]}: {statistics.geometric_mean(ratios):.2f}x"
-            rows = [row + 0.4 * i - 0.2 for row in range(len(ratios))]
+            rows = [row + 0.4 * i - 0.2 * (len(peers(results)) - 1) for row in range(len(ratios))]
             axes.barh(rows, [ratio - 1 for ratio in ratios], 0.4, left=1, label=label)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(xscale="log", title=labels[mode], xlabel="jaxconv's speed-up")
         axes.set(yticks=range(len(results)), yticklabels=results, ylim=(len(results) - 0.4, -0.6))
         axes.xaxis.set_major_formatter("{x:g}x")
         axes.tick_params(axis="x", which="minor", labelbottom=False)
-        axes.legend(loc="upper right", title="geometric mean")
+        axes.legend(loc="best", title="geometric mean")
     figure.suptitle(title)
     return figure
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from benchmarks import contenders, timing
 

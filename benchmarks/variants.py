@@ -4,7 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from benchmarks import contenders, timing
 
