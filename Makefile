@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test bench lint
+.PHONY: demo test bench notebooks lint
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/denoise.py $(ARGS)
@@ -13,6 +13,11 @@ test: $(VENV)/has-test
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.layers $(ARGS)
+
+# Runs the notebooks and stores their outputs. With ARGS= it only runs them.
+notebooks: ARGS ?= --inplace
+notebooks: $(VENV)/has-notebooks
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute $(ARGS) notebooks/*.ipynb
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
