@@ -47,7 +47,7 @@ def _im2col(p: Problem, x: Array) -> Array:
     g = p.geometry
     if p.taps_first and not _planar.obstacle(g):
         planes = _padding.pad_zeros(x[:, None, ..., 0], _planar.margins(g), 2)
-        return _planar.unfold(planes, g, g.out, p.on_cpu)
+        return _planar.unfold(planes, g, p.on_cpu)
     gather = _gather.window_reader(x, g, p.on_cpu)
     columns = materialize(lambda: gather(Blocks.whole((p.batch, *g.out))[0]), p.on_cpu)
     return columns.reshape(p.batch, -1, g.taps).swapaxes(1, 2) if p.taps_first else columns

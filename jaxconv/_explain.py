@@ -8,12 +8,11 @@ import jax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv import _plan
+from jaxconv import _lowerings, _plan
 from jaxconv._describe import Compute, as_array, forward_problem
 from jaxconv._dtypes import wider
 from jaxconv._evaluate import zero_padded
 from jaxconv._geometry import Shape
-from jaxconv._lowerings import LOWERINGS
 from jaxconv._options import Padding, PaddingMode, PerAxis
 from jaxconv._problem import PASSES, Problem
 
@@ -124,7 +123,7 @@ def _step(p: Problem) -> Step:
     if p.empty:
         return Step(p.op.value, "none")
     name = _plan.choose(p)
-    schedule = LOWERINGS[name].schedule(p)
+    schedule = _lowerings.schedule(name, p)
     return Step(
         p.op.value,
         name,

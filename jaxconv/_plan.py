@@ -9,10 +9,11 @@ from jax import lax
 
 from jaxconv import _autotune, _dtypes
 from jaxconv._geometry import is_symbolic
-from jaxconv._lowerings import LOWERINGS, winograd
+from jaxconv._lowerings import LOWERINGS, planar, winograd
 from jaxconv._options import choice
 from jaxconv._problem import Op, Problem
 
+_RGB = 3
 _FEW_CHANNELS = 16  # one vector register of float32
 _MANY_CHANNELS = 32
 
@@ -60,14 +61,15 @@ def _rules(p: Problem) -> Iterator[tuple[str, bool]]:
     yield "depthwise", grouped and p.features >= _FEW_CHANNELS
     # So are GEMMs over a handful. The kernel gradient's loop wants many groups side by side.
     yield "grouped", grouped and (p.op is not Op.KERNEL_GRAD or p.groups >= 8)
+    # An image filter is one small group. Its loop wins where it reads contiguous rows.
+    read = p.channels if p.op is Op.FORWARD else p.features
+    yield "grouped", p.op is not Op.KERNEL_GRAD and p.geometry.unit_stride and read <= _RGB
     # Disjoint windows need no gather.
     yield "reshape", True
     # Winograd must save enough multiplications to pay for its transforms.
     yield "winograd", _winograd_allowed(p) and _applies("winograd", p) and winograd.saving(p) > 1.1
-    # With few channels, copy rows of positions, if those are longer. Ungrouped, only col2im gains,
-    # since im2col can copy a row of taps at once.
-    few = _FEW_CHANNELS if grouped else _FEW_CHANNELS // 4 if p.op is Op.INPUT_GRAD else 0
-    yield "planar", p.group_channels <= min(few, 2 * p.geometry.out[-1])
+    # col2im onto a few channels sums rows of positions instead, if those are longer.
+    yield "planar", _col2im_within(min(_RGB + 1, 2 * p.geometry.out[-1]), p)
     yield "im2col", True
 
 
@@ -82,10 +84,15 @@ def _may_win(name: str, p: Problem) -> bool:
     if name == "winograd":
         return _winograd_allowed(p)
     if name in ("depthwise", "grouped"):
-        return p.groups > 1
+        return p.groups > 1 or (name == "grouped" and p.op is not Op.KERNEL_GRAD)
     # The rest are GEMMs, which lose on a wide depthwise layer.
     wide_depthwise = p.group_channels == 1 and p.groups >= _FEW_CHANNELS
-    return not wide_depthwise and (name != "planar" or p.group_channels <= _MANY_CHANNELS)
+    return not wide_depthwise and (name != "planar" or _col2im_within(_MANY_CHANNELS, p))
+
+
+def _col2im_within(channels: int, p: Problem) -> bool:
+    gradient = planar.as_input_grad(p)
+    return gradient is not None and gradient.group_channels <= channels
 
 
 def _winograd_allowed(p: Problem) -> bool:

@@ -27,7 +27,7 @@ def obstacle(g: Geometry) -> str | None:
     return None
 
 
-def extent(g: Geometry, windows: Shape) -> Shape:
+def _extent(g: Geometry, windows: Shape) -> Shape:
     """The footprint of `windows`, rounded up to whole strides along the last axis."""
     *outer, last = g.footprint(windows)
     return (*outer, ceil_div(last, g.stride[-1]) * g.stride[-1])
@@ -35,11 +35,11 @@ def extent(g: Geometry, windows: Shape) -> Shape:
 
 def margins(g: Geometry) -> list[tuple[int, int]]:
     """The padding that takes the input to the extent of all its windows."""
-    return [(lo, e - n - lo) for n, lo, e in zip(g.size, g.low, extent(g, g.out))]
+    return [(lo, e - n - lo) for n, lo, e in zip(g.size, g.low, _extent(g, g.out))]
 
 
-def unfold(planes: Array, g: Geometry, windows: Shape, cpu: bool) -> Array:
-    s = g.stride[-1]
+def unfold(planes: Array, g: Geometry, cpu: bool) -> Array:
+    s, windows = g.stride[-1], g.out
     # With the stride's phases apart, each tap reads a contiguous run of one phase.
     phases = materialize(lambda: planes.reshape(*planes.shape[:-1], -1, s).swapaxes(-1, -2), cpu)
 
@@ -62,7 +62,7 @@ def fold(columns: Array, g: Geometry, dtype: np.dtype, cpu: bool) -> Array:
     """The transpose of `unfold`, summed in `dtype`."""
     windows = columns.shape[g.rank + 2 :]
     count, examples = columns.shape[0], columns.shape[g.rank + 1]
-    *outer, length = extent(g, windows)
+    *outer, length = _extent(g, windows)
     k, s, d = g.kernel[-1], g.stride[-1], g.dilation[-1]
     flat = columns.reshape(-1, windows[-1])  # With an axis of size 1, XLA would copy it first.
 

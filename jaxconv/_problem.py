@@ -97,8 +97,8 @@ class Problem:
         return any(0 in self.shape(role, (self.batch,)) for role in ROLES[self.op])
 
     def mirrored(self) -> "Problem":
-        """At stride 1, the same gradient with `x` and `y` exchanged and the taps reversed."""
-        op = Op.FORWARD if self.op is Op.INPUT_GRAD else self.op
+        """At stride 1, the same pass with `x` and `y` exchanged and the taps reversed."""
+        op = {Op.FORWARD: Op.INPUT_GRAD, Op.INPUT_GRAD: Op.FORWARD}.get(self.op, self.op)
         geometry = self.geometry.reversed()
         return self.replace(
             op=op, geometry=geometry, channels=self.features, features=self.channels

@@ -57,6 +57,19 @@ def test_values_and_gradients(algorithm, rank, seed):
     assert_close(actual, case.passes(with_gradients(by_lax)(x, kernel, dy)))
 
 
+@pytest.mark.parametrize("workspace", [900, 2**30])
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("algorithm", ["im2col", "planar"])
+def test_few_features_at_unit_stride(rng, algorithm, groups, workspace):
+    """Here the forward pass runs as a GEMM and then col2im."""
+    w = reference.Windows((9, 11), (4, 2), (1, 1), (1, 3), ((5, -1), (-1, 3)), ("zeros",) * 2)
+    x, dy = random(rng, (2, *w.size, 9 * groups)), random(rng, (2, *w.out, 2 * groups))
+    kernel = random(rng, (*w.kernel, 9, 2 * groups))
+    options = {"padding": w.padding, "dilation": w.dilation, "groups": groups}
+    conv = functools.partial(jaxconv.conv, algorithm=algorithm, workspace=workspace, **options)
+    assert_close(with_gradients(conv)(x, kernel, dy), reference.passes(x, kernel, dy, w, groups))
+
+
 DTYPES = ["float16", "bfloat16", "float64", "complex64", "int8"]
 
 

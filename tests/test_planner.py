@@ -69,6 +69,10 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
         ((800,), (3, 192, 160), {"dilation": (7,)}, "winograd"),
         ((45, 38), (7, 6, 3, 24), {"stride": (2, 2)}, "planar"),
         ((17, 20), (3, 3, 4, 64), {"groups": 16}, "grouped"),
+        ((33, 29), (5, 4, 2, 3), {}, "grouped"),
+        ((23, 26), (4, 3, 48, 3), {"dilation": (1, 2)}, "planar"),
+        ((19, 22), (2, 5, 48, 10), {}, "im2col"),
+        ((90,), (14, 24, 60), {"groups": 3}, "im2col"),
         ((21, 18), (3, 4, 1, 40), {"groups": 40, "stride": (2, 1)}, "depthwise"),
         ((21, 18), (3, 2, 24, 40), {"stride": (2, 2)}, "im2col"),
     ],
@@ -83,6 +87,21 @@ def test_layers_of_realistic_width(rng, optimized, size, kernel, options, expect
     with jax.enable_x64():
         exact = with_gradients(functools.partial(reference.lax_conv, padding="SAME", **options))
         assert_close(actual, exact(*map(reference.widen, (x, w, dy))), 1e-5)
+
+
+def test_columns_hold_the_narrower_side():
+    def forward_gemm(size):
+        return explain(shaped(size, 64), shaped(9, 64, 2), algorithm="im2col").steps[0].gemm
+
+    assert forward_gemm(40) == (1, 40, 64, 9 * 2)
+    # Unless that takes far more windows.
+    assert forward_gemm(10) == (1, 2, 9 * 64, 2)
+
+
+@on_cpu
+def test_a_plan_counts_the_blocks_of_every_group():
+    plan = explain(shaped(2, 30, 120), shaped(3, 24, 200), groups=5)
+    assert (plan.steps[0].gemm, plan.steps[0].blocks) == ((1, 56, 72, 40), 5)
 
 
 @pytest.mark.parametrize(

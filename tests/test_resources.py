@@ -47,6 +47,8 @@ def test_memory(algorithm, x, k, mapped):
         ((5, 5, 32, 64), {"algorithm": "im2col", "stride": 2}),
         ((3, 3, 4, 32), {"algorithm": "grouped", "groups": 8}),
         ((3, 3, 32, 32), {"algorithm": "planar"}),
+        ((3, 3, 32, 4), {"algorithm": "planar"}),
+        ((3, 3, 16, 32), {"algorithm": "im2col", "groups": 2}),
         ((3, 3, 32, 32), {"algorithm": "winograd"}),
     ],
 )

@@ -121,7 +121,8 @@ def test_leaves_that_are_not_arrays(operands):
 
 
 def test_options_are_passed_on_and_checked(operands):
-    assert "stablehlo.while" in jax.jit(swap(layer, workspace=1)).lower(*operands).as_text()
+    blocked = swap(layer, algorithm="im2col", workspace=1)
+    assert "stablehlo.while" in jax.jit(blocked).lower(*operands).as_text()
     with pytest.raises(ValueError, match="algorithm must be one of"):
         swap(layer, algorithm="fast")
 

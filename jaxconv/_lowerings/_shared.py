@@ -114,6 +114,17 @@ def sum_columns_times_dy(
     return blocks.sum(part, shape, p.accumulator).swapaxes(0, 1)
 
 
+def mirrors(p: Problem) -> bool:
+    """Whether to run `p.mirrored()`, whose columns hold the features instead of the channels."""
+    g = p.geometry
+    # It has a window per input position, which is waste where the output is much smaller.
+    if not g.unit_stride or math.prod(g.size) > 2 * math.prod(g.out):
+        return False
+    # The input gradient trades col2im for a cheaper gather, and the forward pass the reverse.
+    narrower = {Op.INPUT_GRAD: 1, Op.KERNEL_GRAD: 2, Op.FORWARD: 4}[p.op]
+    return narrower * p.features <= p.channels
+
+
 def mirrored_kernel(kernel: Array, p: Problem) -> Array:
     """The kernel of `p.mirrored()`: taps reversed, channels and features exchanged."""
     taps = kernel.reshape(-1, p.group_channels, p.groups, p.group_features)[::-1]

@@ -1,4 +1,4 @@
-"""Small groups (ResNeXt): each input channel is broadcast over its group's outputs and added.
+"""Small groups (ResNeXt, image filters): each channel is broadcast over its group and added.
 
 GEMMs this narrow spend their time on copying columns; this reads shifted slices in place.
 """

@@ -12,6 +12,8 @@ from jaxconv._problem import Op, Problem
 
 def forward(x: Array, kernel: Array, p: Problem) -> Array:
     """y = im2col(x) @ W"""
+    if _shared.mirrors(p):
+        return input_grad(x, _shared.mirrored_kernel(kernel, p), p.mirrored())
     columns = _columns_of(x, p)
 
     def compute(block: Block) -> Array:
@@ -22,7 +24,7 @@ def forward(x: Array, kernel: Array, p: Problem) -> Array:
 
 def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
     """dx = col2im(dy @ W.T)"""
-    if _mirrors(p):
+    if _shared.mirrors(p):
         return forward(dy, _shared.mirrored_kernel(kernel, p), p.mirrored())
 
     def columns(block: Block) -> Array:
@@ -34,7 +36,7 @@ def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
 
 def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
     """dW = im2col(x).T @ dy"""
-    if _mirrors(p):
+    if _shared.mirrors(p):
         return _shared.mirrored_kernel(kernel_grad(dy, x, p.mirrored()), p.mirrored())
     return _shared.sum_columns_times_dy(_columns_of(x, p), dy, schedule(p).blocks, p)
 
@@ -51,15 +53,8 @@ def _columns_of(x: Array, p: Problem) -> Callable[[Block], Array]:
     return columns
 
 
-def _mirrors(p: Problem) -> bool:
-    """At stride 1 a gradient can gather `dy` instead, which pays if that has fewer channels."""
-    if p.op is Op.FORWARD or not p.geometry.unit_stride:
-        return False
-    return p.features <= p.channels if p.op is Op.INPUT_GRAD else 2 * p.features <= p.channels
-
-
 def schedule(p: Problem) -> _shared.Schedule:
-    return _shared.column_schedule(p.mirrored() if _mirrors(p) else p)
+    return _shared.column_schedule(p.mirrored() if _shared.mirrors(p) else p)
 
 
 def obstacle(p: Problem) -> str | None:
