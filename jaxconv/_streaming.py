@@ -1,5 +1,6 @@
 """Causal convolution of a signal that arrives in chunks."""
 
+import dataclasses
 import functools
 
 import jax
@@ -86,6 +87,11 @@ def _step(
         joined = pad_zeros(x, [(p.geometry.span[0] - 1, 0)], time)
     else:
         joined = jnp.concatenate([state, x], time)
-    y, steps = run_pass(p, axes, custom_vjp, joined, kernel), x.shape[time]
+    g, steps, read = p.geometry, x.shape[time], joined
+    if steps == 1:
+        # A single window is a strided slice, which saves the gather.
+        read = lax.slice_in_dim(joined, 0, None, g.dilation[0], time)
+        p = p.replace(geometry=dataclasses.replace(g, size=g.kernel, dilation=(1,)))
+    y = run_pass(p, axes, custom_vjp, read, kernel)
     state = lax.slice_in_dim(joined, steps, None, axis=time)
     return lax.slice_in_dim(y, 0, steps, axis=time), state

@@ -81,7 +81,8 @@ def _columns(cells: Array, p: Problem, block: Block) -> Array:
         box = box.transpose(0, *range(1, last, 2), *range(2, last, 2), last)
         return box.reshape(*box.shape[:-2], -1)  # The last taps and the channels are one run.
 
-    return materialize(copy, p.on_cpu and g.taps > 1)
+    # With one tap or one window, nothing changes its order.
+    return materialize(copy, p.on_cpu and min(g.taps, math.prod(g.out)) > 1)
 
 
 def schedule(p: Problem) -> _shared.Schedule:
