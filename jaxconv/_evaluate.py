@@ -46,7 +46,7 @@ def evaluator(p: Problem) -> Callable[..., Array]:
 def _im2col(p: Problem, x: Array) -> Array:
     g = p.geometry
     if p.taps_first and not _planar.obstacle(g):
-        planes = _padding.pad_zeros(x[:, None, ..., 0], _planar.margins(g), 2)
+        planes = _padding.pad_zeros(x[..., 0], _planar.margins(g))
         return _planar.unfold(planes, g, p.on_cpu)
     gather = _gather.window_reader(x, g, p.on_cpu)
     columns = materialize(lambda: gather(Blocks.whole((p.batch, *g.out))[0]), p.on_cpu)

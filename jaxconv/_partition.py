@@ -71,7 +71,8 @@ def partitioned(
 def _split_batch(p: Problem, lanes: Shape, batch: Shape, devices: int) -> tuple[Shape, Shape]:
     """Each batch axis as `shards * rest`. No shards at all where the batch can be merged."""
     g = p.geometry.extended()
-    rows = max(math.prod(g.size), math.prod(g.out) * (g.taps if p.op is Op.COL2IM else 1))
+    per_window = g.taps if p.op is Op.COL2IM or p.taps_first else 1
+    rows = max(math.prod(g.size), math.prod(g.out) * per_window)
     symbolic = any(map(is_symbolic, batch))
     if devices == 1 or 0 in batch or p.algorithm == "xla":  # XLA partitions its own convolution.
         shards: Shape = ()

@@ -39,27 +39,35 @@ def margins(g: Geometry) -> list[tuple[int, int]]:
 
 
 def unfold(planes: Array, g: Geometry, cpu: bool) -> Array:
-    s, windows = g.stride[-1], g.out
-    # With the stride's phases apart, each tap reads a contiguous run of one phase.
-    phases = materialize(lambda: planes.reshape(*planes.shape[:-1], -1, s).swapaxes(-1, -2), cpu)
+    """The columns of one example: `(A, *extent)` to `(A, *K, *windows)`."""
+    k, s, d, n = g.kernel[-1], g.stride[-1], g.dilation[-1], g.out[-1]
+
+    def along_last_axis() -> Array:
+        taps = [planes[..., tap * d : tap * d + (n - 1) * s + 1 : s] for tap in range(k)]
+        return jnp.stack(taps, 1)
+
+    if g.rank == 1:
+        return along_last_axis()
+    # What is left are whole rows, and at stride 1 a tap's rows follow one another.
+    height = g.out[-2] if g.stride[-2] == 1 else 1
+    rows = materialize(lambda: along_last_axis().reshape(-1, planes.shape[-2] * n), cpu)
 
     def copy() -> Array:
-        shape = (planes.shape[0], *g.kernel, planes.shape[1], *windows[:-1])
+        shape = (planes.shape[0], *g.kernel, *g.out[:-2], g.out[-2] // height)
         plane, *axes = (positions(shape, axis) for axis in range(len(shape)))
-        taps, (example, *outer) = axes[: g.rank], axes[g.rank :]
-        row = plane * planes.shape[1] + example
-        for n, window, tap, step, d in zip(planes.shape[2:], outer, taps, g.stride, g.dilation):
-            row = row * n + window * step + tap * d
-        offset = taps[-1] * g.dilation[-1]
-        row = row * s + lax.rem(offset, np.int32(s))
-        rows = phases.reshape(-1, phases.shape[-1])
-        return take_runs(rows, row, lax.div(offset, np.int32(s)), windows[-1])
+        taps, windows = axes[: g.rank], axes[g.rank :]
+        *outer, top = (w * s + t * d for w, s, t, d in zip(windows, g.stride, taps, g.dilation))
+        row = plane * k + taps[-1]
+        for size, coordinate in zip(planes.shape[1:], outer):
+            row = row * size + coordinate
+        # Flat, since XLA would copy a result that has an axis of size 1.
+        return take_runs(rows, row, top * n, height * n).reshape(-1, height * n)
 
-    return materialize(copy, cpu)
+    return materialize(copy, cpu).reshape(planes.shape[0], *g.kernel, *g.out)
 
 
 def fold(columns: Array, g: Geometry, dtype: np.dtype, cpu: bool) -> Array:
-    """The transpose of `unfold`, summed in `dtype`."""
+    """The transpose of `unfold` for several examples, summed in `dtype`."""
     windows = columns.shape[g.rank + 2 :]
     count, examples = columns.shape[0], columns.shape[g.rank + 1]
     *outer, length = _extent(g, windows)
