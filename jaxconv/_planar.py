@@ -1,7 +1,7 @@
 """im2col and col2im with the last spatial axis innermost, for when channels are few or come first.
 
 A copy then moves a whole row of positions, where `_gather` would move a handful of channels.
-Planes are `(A, N, *extent)`, already padded, and their columns are `(A, *K, N, *windows)`.
+Planes include their padding, which `margins` gives.
 """
 
 import functools
@@ -39,7 +39,7 @@ def margins(g: Geometry) -> list[tuple[int, int]]:
 
 
 def unfold(planes: Array, g: Geometry, cpu: bool) -> Array:
-    """The columns of one example: `(A, *extent)` to `(A, *K, *windows)`."""
+    """Planes `(A, *extent)` to columns `(A, *K, *windows)`."""
     k, s, d, n = g.kernel[-1], g.stride[-1], g.dilation[-1], g.out[-1]
 
     def along_last_axis() -> Array:
@@ -56,7 +56,10 @@ def unfold(planes: Array, g: Geometry, cpu: bool) -> Array:
         shape = (planes.shape[0], *g.kernel, *g.out[:-2], g.out[-2] // height)
         plane, *axes = (positions(shape, axis) for axis in range(len(shape)))
         taps, windows = axes[: g.rank], axes[g.rank :]
-        *outer, top = (w * s + t * d for w, s, t, d in zip(windows, g.stride, taps, g.dilation))
+        *outer, top = (
+            window * step + tap * gap
+            for window, step, tap, gap in zip(windows, g.stride, taps, g.dilation)
+        )
         row = plane * k + taps[-1]
         for size, coordinate in zip(planes.shape[1:], outer):
             row = row * size + coordinate
@@ -67,7 +70,7 @@ def unfold(planes: Array, g: Geometry, cpu: bool) -> Array:
 
 
 def fold(columns: Array, g: Geometry, dtype: np.dtype, cpu: bool) -> Array:
-    """The transpose of `unfold` for several examples, summed in `dtype`."""
+    """Columns `(A, *K, N, *windows)` added onto planes `(A, N, *extent)`, in `dtype`."""
     windows = columns.shape[g.rank + 2 :]
     count, examples = columns.shape[0], columns.shape[g.rank + 1]
     *outer, length = _extent(g, windows)
