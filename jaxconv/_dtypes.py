@@ -19,7 +19,7 @@ def of(a: Any) -> np.dtype:
 
 
 def kind(dtype: DTypeLike) -> int:
-    families = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    families: list[Any] = [jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating]
     for number, family in enumerate(families):
         if jnp.issubdtype(dtype, family):
             return number
