@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install
 
 .PHONY: demo test bench notebooks lint
 
@@ -29,5 +30,5 @@ $(BIN)/python:
 
 # PINS adds requirements, such as PINS="jax==0.10.2".
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	$(INSTALL) --quiet --editable ".[$*]" $(PINS)
 	touch $@
