@@ -9,6 +9,8 @@ from jaxconv._sharded import sharded_conv, sharded_conv_transpose
 from jaxconv._streaming import causal_conv_step
 from jaxconv._swap import swap
 
+__version__ = "0.2.0"
+
 __all__ = [
     "causal_conv_step",
     "col2im",

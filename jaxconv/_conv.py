@@ -29,6 +29,7 @@ def conv(
     preferred_element_type: DTypeLike | None = None,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
     custom_vjp: bool = True,
 ) -> Array:
     """Convolves `x` with `kernel`: cross-correlation, as in every deep-learning library.
@@ -53,13 +54,16 @@ def conv(
             for all axes, or one per axis.
         layout: `"channels_last"` or `"channels_first"`.
         groups: Splits `C` and `O` into this many independent convolutions. `C` is depthwise.
-        precision: As for `jnp.einsum`. `"highest"` also rules out Winograd's algorithm, which
-            rounds differently and can spread a NaN to nearby outputs.
+        precision: As for `jnp.einsum`.
         preferred_element_type: The dtype returned; by default the operands' promoted one. Sums
             are at least this wide, and at least float32 for floats.
         algorithm: `"auto"` picks by rules, `"autotune"` by timing the candidates once; or the
             name of a lowering, such as `"im2col"` or `"xla"`. `explain` shows what runs.
         workspace: The most bytes of columns to hold at once. One window's are always allowed.
+        exact: Whether each result must be a sum of the products in its own window, and nothing
+            else. `False` lets `"auto"` and `"autotune"` use Winograd's algorithm at the default
+            precision. That is faster on wide layers, but mixes neighbouring windows, so a causal
+            layer sees traces of the future. Naming a lowering overrides this.
         custom_vjp: Whether to differentiate through `jax.custom_vjp`. Pass `False` for `jax.jvp`
             and `jax.linear_transpose`, which JAX refuses on such a function, and under
             `grad(vmap(...))`, where it builds one kernel gradient per example. The gradients are
@@ -74,7 +78,7 @@ def conv(
         kernel,
         (stride, padding, dilation, padding_mode),
         layout,
-        Compute(groups, precision, preferred_element_type, algorithm, workspace),
+        Compute(groups, precision, preferred_element_type, algorithm, workspace, exact),
     )
     return run_pass(problem, axes, bool(custom_vjp), x, kernel)
 
@@ -95,6 +99,7 @@ def conv_transpose(
     preferred_element_type: DTypeLike | None = None,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
     custom_vjp: bool = True,
 ) -> Array:
     """The exact transpose of `conv` in `x`, for the same kernel and options.
@@ -126,7 +131,7 @@ def conv_transpose(
     options = (stride, padding, dilation, padding_mode)
     axes, window, out, channels = transposed_window(y, kernel, options, layout, groups)
     geometry = window.over(window.source(out, output_shape, output_padding))
-    compute = Compute(groups, precision, preferred_element_type, algorithm, workspace)
+    compute = Compute(groups, precision, preferred_element_type, algorithm, workspace, exact)
     problem = pass_problem(Op.INPUT_GRAD, geometry, *channels, (y, kernel), compute)
     return run_pass(problem, axes, bool(custom_vjp), y, kernel)
 
@@ -146,6 +151,7 @@ def conv_kernel_grad(
     preferred_element_type: DTypeLike | None = None,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
     custom_vjp: bool = True,
 ) -> Array:
     """The exact transpose of `conv` in `kernel`, summed over all batch axes.
@@ -184,7 +190,7 @@ def conv_kernel_grad(
         channels,
         features,
         (x, dy),
-        Compute(groups, precision, preferred_element_type, algorithm, workspace),
+        Compute(groups, precision, preferred_element_type, algorithm, workspace, exact),
     )
     return run_pass(problem, axes, bool(custom_vjp), x, dy)
 

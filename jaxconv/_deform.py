@@ -36,6 +36,7 @@ def deform_conv(
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     workspace: int | None = None,
+    exact: bool = True,
     custom_vjp: bool = True,
 ) -> Array:
     """Deformable convolution, v1 and v2: each tap reads `x` at a shifted, fractional position.
@@ -58,14 +59,14 @@ def deform_conv(
         offset_groups: `G`. Each of `G` equal runs of channels has its own offsets and mask. By
             default it is read from the shape of `offsets`.
 
-    The other options are those of `conv`, `custom_vjp=False` for forward mode included. Integer
-    operands are converted to float32.
+    The other options are those of `conv`, `custom_vjp=False` for forward mode included. There is
+    one algorithm, so `exact` changes nothing. Integer operands are converted to float32.
     """
     x, kernel, offsets = as_array("x", x), as_array("kernel", kernel), as_array("offsets", offsets)
     mask = None if mask is None else as_array("mask", mask)
     if _dtypes.kind(jnp.result_type(_dtypes.of(x), _dtypes.of(kernel))) < _dtypes.FLOAT:
         kernel, x = kernel.astype("float32"), x.astype("float32")
-    compute = Compute(groups, precision, preferred_element_type, "im2col", workspace)
+    compute = Compute(groups, precision, preferred_element_type, "im2col", workspace, exact)
     p, axes = forward_problem(x, kernel, (stride, padding, dilation, padding_mode), layout, compute)
     g, batch = p.geometry, axes.split("x", x.shape)[0]
     if g.rank > 3:
@@ -109,7 +110,10 @@ def _convolve(
     mask: Array | None,
 ) -> Array:
     g, batch = p.geometry, axes.split("x", x.shape)[0]
-    x = axes.inward("x", x.astype(p.operand_dtype)).reshape(p.shape("x", (p.batch,)))
+    # JAX sums partial gradients in their operand's type: over padding, over the lanes or devices
+    # that share it, and without the custom rule over samples and blocks.
+    x, kernel = _wide(x.astype(p.operand_dtype)), _wide(kernel.astype(p.operand_dtype))
+    x = axes.inward("x", x).reshape(p.shape("x", (p.batch,)))
     # Offsets can reach anywhere, so what negative padding crops must really be gone.
     crops = [(min(lo, 0), min(hi, 0)) for lo, hi in zip(g.low, g.high)]
     x = _padding.pad_zeros(_padding.extend(x, g), crops)
@@ -121,23 +125,36 @@ def _convolve(
     if p.empty:
         return axes.outward("y", jnp.zeros(p.shape("y", batch), p.dtype))
     samples = (p.batch, *g.out, offset_groups, g.taps)
-    operands = _autodiff.vary_together(
+    operands = [
         x.reshape(*x.shape[:-1], offset_groups, -1),
-        axes.inward("kernel", kernel.astype(p.operand_dtype)),
+        axes.inward("kernel", kernel),
         _floating(axes.inward("y", offsets)).reshape(*samples, g.rank),
         jnp.ones(samples, "float32")
         if mask is None
         else _floating(axes.inward("y", mask)).reshape(samples),
-    )
+    ]
+    operands = list(map(_autodiff.vary, operands, _autodiff.replicated_axes(*operands)))
     y = (_with_custom_vjp if custom_vjp else _sampling.forward)(p, *operands)
     return axes.outward("y", y.reshape(p.shape("y", batch)))
 
 
+def _wide(a: Array) -> Array:
+    return a.astype(_dtypes.widened(a.dtype))
+
+
 def _floating(a: Array) -> Array:
-    return a if _dtypes.kind(a.dtype) == _dtypes.FLOAT else a.astype("float32")
+    return _wide(a) if _dtypes.kind(a.dtype) == _dtypes.FLOAT else a.astype("float32")
 
 
-_with_custom_vjp = jax.custom_vjp(_sampling.forward, nondiff_argnums=(0,))
-_with_custom_vjp.defvjp(
-    lambda p, *operands: (_sampling.forward(p, *operands), operands), _sampling.gradients
-)
+def _save(p: Problem, x: Array, *rest: Array) -> tuple[Array, tuple[Array, ...]]:
+    operands = (x.astype(p.operand_dtype), *rest)  # This rule needs no wide copy of the image.
+    return _sampling.forward(p, *operands), operands
+
+
+def _pull_back(p: Problem, operands: Any, dy: Array) -> tuple[Array, ...]:
+    with _dtypes.enabled(dy.dtype, *(a.dtype for a in operands)):
+        return _sampling.gradients(p, operands, dy)
+
+
+_with_custom_vjp = jax.custom_vjp(lambda *args: _save(*args)[0], nondiff_argnums=(0,))
+_with_custom_vjp.defvjp(_save, _pull_back)

@@ -20,11 +20,16 @@ class Compute(NamedTuple):
     preferred_element_type: Any
     algorithm: Any
     workspace: Any
+    exact: Any
 
 
 def as_array(name: str, value: Any) -> Any:
     """`value` if it has a shape and a dtype. Lists are refused, as in `jax.numpy`."""
     if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            raise TypeError(
+                f"{name} must hold numbers, got PRNG keys. Pass jax.random.key_data({name})."
+            )
         return value
     if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
@@ -103,6 +108,7 @@ def pass_problem(
         _dtypes.precision(compute.precision),
         _plan.parse_algorithm(compute.algorithm),
         parse_workspace(compute.workspace),
+        parse_exact(compute.exact),
         operand_dtype=operand_dtype,
     )
     _plan.check_algorithm(problem)
@@ -111,3 +117,21 @@ def pass_problem(
 
 def parse_workspace(workspace: Any) -> int | None:
     return None if workspace is None else integer("workspace", workspace, 1, 2**63)
+
+
+def parse_exact(exact: Any) -> bool:
+    if not isinstance(exact, bool | np.bool_):
+        raise TypeError(f"exact must be True or False, and static, got {exact!r}.")
+    return bool(exact)
+
+
+class Planning(NamedTuple):
+    """The checked options that `swap` and `compat` add to other libraries' signatures."""
+
+    algorithm: str
+    workspace: int | None
+    exact: bool
+
+    @classmethod
+    def parse(cls, algorithm: Any, workspace: Any, exact: Any) -> "Planning":
+        return cls(_plan.parse_algorithm(algorithm), parse_workspace(workspace), parse_exact(exact))

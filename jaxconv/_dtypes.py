@@ -1,5 +1,6 @@
 """The types in which operands are multiplied, summed and returned."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -72,11 +73,29 @@ def _complex(real: np.dtype) -> np.dtype:
     return np.dtype("complex128" if real.itemsize == 8 else "complex64")
 
 
+def is_narrow_float(dtype: np.dtype) -> bool:
+    return kind(dtype) == FLOAT and dtype.itemsize < FLOAT32.itemsize
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    return FLOAT32 if is_narrow_float(dtype) else dtype
+
+
+def enabled(*dtypes: np.dtype) -> AbstractContextManager[Any]:
+    """A context in which `dtypes` exist, for code traced after the user's `enable_x64` ended."""
+    lacking = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
+    return jax.enable_x64(True) if lacking else nullcontext()
+
+
+def is_dot_algorithm(precision: Any) -> bool:
+    return isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+
+
 def precision(value: Any) -> Any:
     """A hashable precision. The ambient default is read now, as lowering may come later."""
     if value is None:
-        value = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    if value is None or isinstance(value, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        value = jax.config.jax_default_matmul_precision or "default"  # type: ignore[attr-defined]
+    if is_dot_algorithm(value):
         return value
     if isinstance(value, tuple | list) and len(value) == 2:
         return tuple(map(precision, value))

@@ -1,20 +1,20 @@
 """`explain`, and the plan that it returns."""
 
 import dataclasses
-import html
 import math
 
 import jax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv import _lowerings, _plan
+from jaxconv import _autotune, _lowerings, _plan
 from jaxconv._describe import Compute, as_array, forward_problem
 from jaxconv._dtypes import wider
 from jaxconv._evaluate import zero_padded
 from jaxconv._geometry import Shape
 from jaxconv._options import Padding, PaddingMode, PerAxis
 from jaxconv._problem import PASSES, Problem
+from jaxconv._table import Table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,28 +45,16 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Table):
     """The three passes of one convolution. Prints as a table, in a terminal or a notebook."""
 
     steps: tuple[Step, ...]
 
-    def _table(self) -> list[list[str]]:
+    def _rows(self) -> list[list[str]]:
         header = ["pass", "lowering", "GEMM (MxKxN)", "blocks", "workspace"]
         table = [[*header, "measured, ms"], *(step.cells() for step in self.steps)]
         measured = any(step.seconds for step in self.steps)
         return table if measured else [row[:-1] for row in table]
-
-    def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-
-    def _repr_html_(self) -> str:
-        def row(tag: str, cells: list[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
-
-        header, *body = self._table()
-        return f"<table>{row('th', header)}{''.join(row('td', cells) for cells in body)}</table>"
 
 
 def explain(
@@ -83,9 +71,10 @@ def explain(
     preferred_element_type: DTypeLike | None = None,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
     custom_vjp: bool = True,
 ) -> Plan:
-    """Shows how `conv` and its two gradients would run on one device of the default backend.
+    """Shows how `conv` and its two gradients would run on the default device.
 
     >>> import jax, jaxconv
     >>> x = jax.ShapeDtypeStruct((8, 56, 56, 64), "float32")
@@ -105,18 +94,18 @@ def explain(
         kernel,
         (stride, padding, dilation, padding_mode),
         layout,
-        Compute(groups, precision, preferred_element_type, algorithm, workspace),
+        Compute(groups, precision, preferred_element_type, algorithm, workspace, exact),
     )
-    forward = problem.replace(
-        batch=math.prod(axes.split("x", x.shape)[0]),
-        platform=jax.default_backend(),
-    )
+    return plan(problem, axes.split("x", x.shape)[0])
+
+
+def plan(p: Problem, batch: Shape) -> Plan:
+    """The pass `p`, then the two that compute its gradients."""
+    p = p.replace(batch=math.prod(batch), platform=_autotune.default_device().platform)
     # A gradient has its operand's type, and takes a cotangent of the result's type.
-    backward = forward.replace(
-        dtype=forward.operand_dtype, operand_dtype=wider(forward.operand_dtype, forward.dtype)
-    )
-    problems = [forward, *(backward.replace(op=op) for op in PASSES[1:])]
-    return Plan(tuple(_step(zero_padded(p)) for p in problems))
+    backward = p.replace(dtype=p.operand_dtype, operand_dtype=wider(p.operand_dtype, p.dtype))
+    problems = [p, *(backward.replace(op=op) for op in PASSES if op is not p.op)]
+    return Plan(tuple(_step(zero_padded(each)) for each in problems))
 
 
 def _step(p: Problem) -> Step:

@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxconv import _dtypes
 from jaxconv._conv import conv, conv_kernel_grad, conv_transpose
+from jaxconv._describe import Planning
 from jaxconv._geometry import Shape, spans
 from jaxconv._options import padding_pairs, per_axis, require_static
 
@@ -36,6 +38,9 @@ class Windows:
     ) -> "Windows":
         require_static(size)
         rank = len(kernel)
+        stride, padding, lhs_dilation, rhs_dilation = map(
+            listed, (stride, padding, lhs_dilation, rhs_dilation)
+        )
         stride = per_axis("window_strides", stride, rank, 1)
         inflation = per_axis("lhs_dilation", 1 if lhs_dilation is None else lhs_dilation, rank, 1)
         dilation = per_axis("rhs_dilation", 1 if rhs_dilation is None else rhs_dilation, rank, 1)
@@ -61,6 +66,13 @@ class Windows:
         return tuple(max((n - span) // s + 1, 0) for n, span, s in axes)
 
 
+def listed(option: Any) -> Any:
+    """lax takes any iterable for an option, such as `zip(low, high)`."""
+    if isinstance(option, Iterable) and not isinstance(option, str | np.ndarray | Array):
+        return tuple(map(listed, option))
+    return option
+
+
 def to_channels_last(a: Array, spec: Sequence[int]) -> Array:
     """`spec` is lax's: the batch axis, the feature axis, then the spatial ones."""
     return a.transpose(spec[0], *spec[2:], spec[1])
@@ -70,7 +82,7 @@ def from_channels_last(a: Array, spec: Sequence[int]) -> Array:
     return jnp.moveaxis(a, range(a.ndim), (spec[0], *spec[2:], spec[1]))
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 10))
+@functools.partial(jax.jit, static_argnums=range(2, 9))
 def convolve(
     lhs: Array,
     rhs: Array,
@@ -80,8 +92,7 @@ def convolve(
     batch_groups: int,
     precision: Any,
     preferred_element_type: Any,
-    algorithm: str,
-    workspace: int | None,
+    planning: Planning,
 ) -> Array:
     x = to_channels_last(lhs, numbers.lhs_spec)
     kernel = rhs.transpose(*numbers.rhs_spec[2:], numbers.rhs_spec[1], numbers.rhs_spec[0])
@@ -92,9 +103,8 @@ def convolve(
     options: dict[str, Any] = {
         "precision": precision,
         "preferred_element_type": None if dtype.kind == "b" else dtype,
-        "algorithm": algorithm,
-        "workspace": workspace,
         "custom_vjp": False,
+        **planning._asdict(),
     }
     if not out:  # No spatial axes: a matrix product.
         x, kernel, out, w = x[:, None], kernel[None], (1,), Windows((1,), ((0, 0),), (1,), (1,))
@@ -115,7 +125,10 @@ def convolve(
         else:
             options |= {"stride": w.stride, "padding": w.padding, "dilation": w.rhs_dilation}
             y = conv(x, kernel, groups=groups, **options)
-    return from_channels_last(y.astype(dtype).reshape(shape), numbers.out_spec)
+    y = from_channels_last(y.astype(dtype).reshape(shape), numbers.out_spec)
+    if jax.typeof(lhs).weak_type and jax.typeof(rhs).weak_type:
+        return lax.convert_element_type_p.bind(y, new_dtype=dtype, weak_type=True, sharding=None)
+    return y
 
 
 def _check_operands(x: Array, kernel: Array, groups: int, batch_groups: int) -> None:

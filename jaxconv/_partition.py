@@ -33,7 +33,7 @@ def partitioned(
     local = p.replace(lanes=0, batch=math.prod(rest))
     if not looped and mapped > devices:
         local = local.replace(workspace=max(workspace(p) * devices // mapped, 1))
-    if shards and p.op is Op.KERNEL_GRAD:
+    if (shards or devices > 1) and p.op is Op.KERNEL_GRAD:  # Partial sums stay wide.
         local = local.replace(dtype=p.accumulator)
     if shards and p.algorithm == "autotune" and uses_xla(local):
         # XLA all-gathers the batch of a convolution with groups of several channels.

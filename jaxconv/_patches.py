@@ -1,6 +1,7 @@
 """`im2col` and its transpose, `col2im`."""
 
 import functools
+import math
 import numbers
 from typing import Any
 
@@ -47,7 +48,7 @@ def im2col(
         x: `(*batch, *S, C)`, or channels first `(*batch, C, *S)`, of any dtype.
         kernel_size: `K`, a sequence with one size per spatial axis.
         fill_value: A scalar that stands in for zero padding, such as `-inf` for a max pool. It
-            has no gradient.
+            has no gradient. One that `dtype` cannot hold is refused, unless it is traced.
         flatten: Whether to merge the tap and channel axes.
         dtype: The dtype returned; by default that of `x`.
 
@@ -116,8 +117,10 @@ def col2im(
     if _dtypes.kind(default) < (_dtypes.FLOAT if mean else _dtypes.INTEGER):
         default = _dtypes.FLOAT32 if mean else _dtypes.INT32
     result = _dtypes.result_type("dtype", dtype, default)
-    if _dtypes.kind(result) < (_dtypes.FLOAT if mean else _dtypes.INTEGER):
-        raise TypeError(f"dtype={result} cannot hold a {reduce}; the default is {default}.")
+    if _dtypes.kind(result) < _dtypes.kind(default):
+        raise TypeError(
+            f"dtype={result} cannot hold a {reduce} of {cols.dtype}; the default is {default}."
+        )
     channels = axes.column_channels(cols.shape, geometry, bool(flatten))
     problem = axes.patch_problem(Op.COL2IM, geometry, channels, result)
     return _col2im(problem, axes, bool(flatten), mean, bool(custom_vjp), cols)
@@ -137,13 +140,24 @@ def _fill(value: Any, dtype: np.dtype) -> Any:
         least, most = (0, 1) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
         fits = not isinstance(number, complex) and least <= number <= most and number % 1 == 0
     else:
-        fits = _dtypes.kind(dtype) == _dtypes.COMPLEX or not isinstance(number, complex)
+        fits = _dtypes.kind(dtype) == _dtypes.COMPLEX or _rounds_to(number, dtype)
     if not fits:
         raise ValueError(
             f"fill_value={value} is not a value of {dtype}. Pass a dtype that holds it."
         )
     fill = np.asarray(value).astype(dtype)
     return fill if any(fill.tobytes()) else None
+
+
+def _rounds_to(number: Any, dtype: np.dtype) -> bool:
+    """Some small floats have no infinity or no NaN, and convert one to something else."""
+    if isinstance(number, complex):
+        return False
+    with np.errstate(over="ignore"):
+        stored = float(np.asarray(float(number)).astype(dtype))
+    if math.isnan(number) or math.isnan(stored):
+        return math.isnan(number) and math.isnan(stored)
+    return math.isinf(stored) or abs(number) <= float(jnp.finfo(dtype).max)
 
 
 def _of_kind(a: Array, dtype: np.dtype) -> Array:

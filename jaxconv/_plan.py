@@ -37,7 +37,7 @@ def choose(p: Problem) -> str:
 def measurements(p: Problem) -> dict[str, float]:
     """The seconds that each candidate takes, or nothing where the rules decide."""
     measurable = (
-        p.platform == jax.default_backend()
+        p.platform == _autotune.default_device().platform
         and not is_symbolic(p.batch)
         and jax.process_count() == 1  # Processes must compile one program, but would time apart.
     )
@@ -96,13 +96,14 @@ def _col2im_within(channels: int, p: Problem) -> bool:
 
 
 def _winograd_allowed(p: Problem) -> bool:
-    """It changes rounding, so it is used unasked only where it stays within 1e-5."""
+    """It mixes windows, so it needs `exact=False`. Even then it must stay within 1e-5."""
     return (
-        p.operand_dtype == p.accumulator == _dtypes.FLOAT32
+        not p.exact
+        and p.operand_dtype == p.accumulator == _dtypes.FLOAT32
         and min(p.channels, p.features) >= _MANY_CHANNELS
         # The error grows with the length of a sum over channels, and over taps that are not tiled.
         and max(p.channels, p.features) * math.prod(p.geometry.kernel[:-2]) <= 512
-        and p.precision in (None, lax.Precision.DEFAULT, (lax.Precision.DEFAULT,) * 2)
+        and p.precision in (lax.Precision.DEFAULT, (lax.Precision.DEFAULT,) * 2)
     )
 
 

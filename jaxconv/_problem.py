@@ -45,9 +45,13 @@ class Problem:
     precision: Any = None
     algorithm: str = "auto"
     workspace: int | None = None
+    exact: bool = True
     taps_first: bool = False  # Whether columns are `(*K, *out, 1)`, not `(*out, *K, C)`.
     # Leading axes that all arrays share, the kernel too: independent problems made by `vmap`.
     lanes: int = 0
+    # Roles that may arrive as float32 but hold values of a narrower type. See `_widening`.
+    widened: frozenset[tuple[str, np.dtype]] = frozenset()
+    summed_across_devices: frozenset[str] = frozenset()  # Those whose gradients are.
     # The rest is known only when the program is lowered.
     batch: int = 1
     operand_dtype: np.dtype = _dtypes.FLOAT32

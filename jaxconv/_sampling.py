@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxconv import _dtypes
 from jaxconv._blocks import Block, Blocks, materialize, positions, unravel, write
 from jaxconv._gather import take_rows
 from jaxconv._lowerings import _shared
@@ -72,7 +73,9 @@ def gradients(p: Problem, operands: Sequence[Array], dy: Array) -> tuple[Array, 
     zeros = (dx, dkernel, jnp.zeros_like(offsets), jnp.zeros_like(mask))
     dx, dkernel, *rest = _blocks(p, x).fold(step, zeros)
     grads = (dx, dkernel.swapaxes(0, 1), *rest)
-    return tuple(g.reshape(a.shape).astype(a.dtype) for g, a in zip(grads, operands))
+    return tuple(
+        g.reshape(a.shape).astype(_dtypes.widened(a.dtype)) for g, a in zip(grads, operands)
+    )
 
 
 def _blocks(p: Problem, x: Array) -> Blocks:

@@ -11,7 +11,7 @@ from jax.lax import PrecisionLike
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv import _autodiff, _halo
+from jaxconv import _autodiff, _halo, _widening
 from jaxconv._describe import Compute, as_array, forward_window, pass_problem, transposed_window
 from jaxconv._geometry import Geometry, Shape
 from jaxconv._layout import Layout
@@ -35,6 +35,7 @@ def sharded_conv(
     preferred_element_type: DTypeLike | None = None,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
     custom_vjp: bool = True,
 ) -> Array:
     """`conv` for an input that is split over devices, which exchange only halos.
@@ -59,7 +60,7 @@ def sharded_conv(
     x, kernel = as_array("x", x), as_array("kernel", kernel)
     options = (stride, padding, dilation, padding_mode)
     axes, window, size, channels = forward_window(x, kernel, options, layout, groups)
-    compute = Compute(groups, precision, preferred_element_type, algorithm, workspace)
+    compute = Compute(groups, precision, preferred_element_type, algorithm, workspace, exact)
     plan = _Plan.of(mesh, spec, axes, x.shape, window, window.place(size))
     problem = pass_problem(Op.FORWARD, plan.geometry, *channels, (x, kernel), compute)
     return _run(problem, plan, bool(custom_vjp), x, kernel)
@@ -83,6 +84,7 @@ def sharded_conv_transpose(
     preferred_element_type: DTypeLike | None = None,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
     custom_vjp: bool = True,
 ) -> Array:
     """`conv_transpose` for an input that is split over devices: the transpose of `sharded_conv`.
@@ -98,7 +100,7 @@ def sharded_conv_transpose(
     y, kernel = as_array("y", y), as_array("kernel", kernel)
     options = (stride, padding, dilation, padding_mode)
     axes, window, out, channels = transposed_window(y, kernel, options, layout, groups)
-    compute = Compute(groups, precision, preferred_element_type, algorithm, workspace)
+    compute = Compute(groups, precision, preferred_element_type, algorithm, workspace, exact)
     size = window.source(out, output_shape, output_padding)
     plan = _Plan.of(mesh, spec, axes, y.shape, window, window.place(size))
     problem = pass_problem(Op.INPUT_GRAD, plan.geometry, *channels, (y, kernel), compute)
@@ -180,7 +182,9 @@ def _run(p: Problem, plan: _Plan, custom_vjp: bool, a: Array, kernel: Array) -> 
         a = plan.axes.inward("x", a.astype(p.operand_dtype))
         kernel = plan.axes.inward("kernel", kernel.astype(p.operand_dtype))
         if p.op is Op.FORWARD:
-            result = _autodiff.apply(p, plan.exchange(a), kernel, custom_vjp=custom_vjp)
+            # Going backward, halos are added to their owners' sums.
+            wide, a = _widening.widen(p, "x", a, across_devices=True) if plan.splits else (p, a)
+            result = _autodiff.apply(wide, plan.exchange(a), kernel, custom_vjp=custom_vjp)
         else:
             wide = p.replace(dtype=p.accumulator)  # Halos are added to their owners' sums.
             result = plan.exchange_transpose(

@@ -29,6 +29,7 @@ def causal_conv_step(
     preferred_element_type: DTypeLike | None = None,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
     custom_vjp: bool = True,
 ) -> tuple[Array, Array]:
     """Convolves the next chunk of a signal, given the inputs that came before it.
@@ -73,7 +74,7 @@ def causal_conv_step(
     joined = jax.ShapeDtypeStruct(axes.join(batch, (history + steps,), channels), dtype)
     # An empty chunk has no room for a window, so it gets one step of padding, dropped below.
     window = (1, [(0, int(steps == 0))], dilation, "zeros")
-    compute = Compute(groups, precision, preferred_element_type, algorithm, workspace)
+    compute = Compute(groups, precision, preferred_element_type, algorithm, workspace, exact)
     problem, _ = forward_problem(joined, kernel, window, layout, compute)
     return _step(problem, axes, bool(custom_vjp), x, kernel, past)
 
@@ -88,6 +89,8 @@ def _step(
     else:
         joined = jnp.concatenate([state, x], time)
     g, steps, read = p.geometry, x.shape[time], joined
+    if steps == 0:
+        read = jnp.zeros_like(joined)  # No window reads the state, so no gradient may see it.
     if steps == 1:
         # A single window is a strided slice, which saves the gather.
         read = lax.slice_in_dim(joined, 0, None, g.dilation[0], time)

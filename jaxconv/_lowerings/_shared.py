@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from jaxconv import _dtypes
 from jaxconv._blocks import Block, Blocks
 from jaxconv._geometry import Shape
 from jaxconv._problem import Op, Problem
@@ -68,7 +69,9 @@ def einsum(spec: str, a: Array, b: Array, p: Problem) -> Array:
     native = {("bfloat16", "float32"), ("float16", "float32"), ("int8", "int32")}
     if a.dtype != b.dtype or (a.dtype.name, p.accumulator.name) not in native:
         a, b = a.astype(p.accumulator), b.astype(p.accumulator)
-    return jnp.einsum(spec, a, b, precision=p.precision, preferred_element_type=p.accumulator)
+    # Dot algorithms name an accelerator's instructions. On a CPU lax's convolution ignores them.
+    precision = "highest" if p.on_cpu and _dtypes.is_dot_algorithm(p.precision) else p.precision
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=p.accumulator)
 
 
 def _grouped(kernel: Array, p: Problem) -> Array:
@@ -103,12 +106,15 @@ def columns_times_dy(columns: Array, dy: Array, p: Problem) -> Array:
 
 
 def sum_columns_times_dy(
-    columns_of: Callable[[Block], Array], dy: Array, blocks: Blocks, p: Problem
+    columns_of: Callable[[Block], Array],
+    dy_of: Callable[[Block], Array],
+    blocks: Blocks,
+    p: Problem,
 ) -> Array:
     """`columns.T @ dy` summed over blocks, in the shape of the kernel."""
 
     def part(block: Block) -> Array:
-        return columns_times_dy(columns_of(block), block.fresh(block.read(dy)), p)
+        return columns_times_dy(columns_of(block), block.fresh(dy_of(block)), p)
 
     shape = (p.groups, p.geometry.taps * p.group_channels, p.group_features)
     return blocks.sum(part, shape, p.accumulator).swapaxes(0, 1)
@@ -120,6 +126,8 @@ def mirrors(p: Problem) -> bool:
     # It has a window per input position, which is waste where the output is much smaller.
     if not g.unit_stride or math.prod(g.size) > 2 * math.prod(g.out):
         return False
+    if p.op is Op.KERNEL_GRAD and not p.on_cpu:
+        return False  # It branches on the data, for which an accelerator would wait.
     # The input gradient trades col2im for a cheaper gather, and the forward pass the reverse.
     narrower = {Op.INPUT_GRAD: 1, Op.KERNEL_GRAD: 2, Op.FORWARD: 4}[p.op]
     return narrower * p.features <= p.channels

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxconv._blocks import Block, materialize
 from jaxconv._gather import overlap_add_blocks, window_reader
@@ -37,8 +38,35 @@ def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
 def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
     """dW = im2col(x).T @ dy"""
     if _shared.mirrors(p):
-        return _shared.mirrored_kernel(kernel_grad(dy, x, p.mirrored()), p.mirrored())
-    return _shared.sum_columns_times_dy(_columns_of(x, p), dy, schedule(p).blocks, p)
+        return _mirrored_kernel_grad(x, dy, p)
+    return _columns_times_dy(x, lambda block: block.read(dy), p)
+
+
+def _columns_times_dy(x: Array, rows_of: Callable[[Block], Array], p: Problem) -> Array:
+    blocks = _shared.column_schedule(p).blocks
+    return _shared.sum_columns_times_dy(_columns_of(x, p), rows_of, blocks, p)
+
+
+def _mirrored_kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
+    """From columns of `dy`. Every tap then meets every pixel, with a zero if it does not read it.
+
+    That spreads a NaN or an infinity. So the rare call that has one starts again without them, and
+    takes the taps that do read them from columns of `x`. The other taps keep their bits.
+    """
+
+    def mirrored(pixels_of: Callable[[Block], Array]) -> Array:
+        return _shared.mirrored_kernel(_columns_times_dy(dy, pixels_of, p.mirrored()), p.mirrored())
+
+    def finite_pixels(block: Block) -> Array:
+        pixels = block.read(x)
+        return jnp.where(jnp.isfinite(pixels), pixels, jnp.zeros((), x.dtype))
+
+    def again() -> Array:
+        direct = _columns_times_dy(x, lambda block: block.read(dy), p).reshape(grad.shape)
+        return jnp.where(jnp.isfinite(direct), mirrored(finite_pixels), direct)
+
+    grad = mirrored(lambda block: block.read(x))
+    return lax.cond(jnp.isfinite(grad).all(), lambda: grad, again)
 
 
 def _columns_of(x: Array, p: Problem) -> Callable[[Block], Array]:

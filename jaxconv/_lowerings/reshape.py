@@ -50,7 +50,10 @@ def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
 def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
     cells = _to_cells(x, p.geometry)
     return _shared.sum_columns_times_dy(
-        lambda block: block.fresh(_columns(cells, p, block)), dy, schedule(p).blocks, p
+        lambda block: block.fresh(_columns(cells, p, block)),
+        lambda block: block.read(dy),
+        schedule(p).blocks,
+        p,
     )
 
 

@@ -73,7 +73,9 @@ def _specs(g: Geometry) -> tuple[Shape, Shape]:
 
 
 def _convolve(a: Array, b: Array, window: Any, specs: Any, p: Problem, **groups: Any) -> Array:
-    a, b = a.astype(_compute_type(p)), b.astype(_compute_type(p))
+    # XLA merges a pad that comes before into the convolution. In JAX 0.10 it then reads what the
+    # pad had cropped.
+    a, b = map(lax.optimization_barrier, (a.astype(_compute_type(p)), b.astype(_compute_type(p))))
     stride, padding, lhs_dilation, rhs_dilation = window
     numbers = lax.ConvDimensionNumbers(*specs)
     return lax.conv_general_dilated(

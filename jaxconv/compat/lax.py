@@ -6,7 +6,7 @@
 (2, 4, 5, 5)
 
 Arguments, defaults and results are lax's, and so is support for every transformation, forward mode
-included. `algorithm` and `workspace` are those of `jaxconv.conv`.
+included. `algorithm`, `workspace` and `exact` are those of `jaxconv.conv`.
 """
 
 import math
@@ -19,17 +19,18 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv import _dtypes, _general
-from jaxconv._describe import parse_workspace
+from jaxconv._describe import Planning
 from jaxconv._geometry import Shape, spans
 from jaxconv._options import choice, integer, padding_pairs, per_axis
 from jaxconv._patches import im2col
-from jaxconv._plan import parse_algorithm
 
 __all__ = [
+    "conv",
     "conv_general_dilated",
     "conv_general_dilated_local",
     "conv_general_dilated_patches",
     "conv_transpose",
+    "conv_with_general_padding",
 ]
 
 _Padding = str | Sequence[tuple[int, int]]
@@ -52,6 +53,7 @@ def conv_general_dilated(
     *,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
 ) -> Array:
     """`jax.lax.conv_general_dilated`. Flax's `Conv` layers take it as `conv_general_dilated=`."""
     numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
@@ -63,12 +65,57 @@ def conv_general_dilated(
         numbers,
         integer("feature_group_count", feature_group_count, 1),
         integer("batch_group_count", batch_group_count, 1),
-        _dtypes.precision(precision),
+        _precision(precision),
         preferred_element_type,
-        parse_algorithm(algorithm),
-        parse_workspace(workspace),
+        Planning.parse(algorithm, workspace, exact),
     )
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+
+
+def conv(
+    lhs: Array,
+    rhs: Array,
+    window_strides: Sequence[int],
+    padding: str,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+    exact: bool = True,
+) -> Array:
+    """`jax.lax.conv`, which is channels first."""
+    window = (window_strides, padding, None, None)
+    planning = Planning.parse(algorithm, workspace, exact)._asdict()
+    return conv_with_general_padding(
+        lhs, rhs, *window, precision, preferred_element_type, **planning
+    )
+
+
+def conv_with_general_padding(
+    lhs: Array,
+    rhs: Array,
+    window_strides: Sequence[int],
+    padding: _Padding,
+    lhs_dilation: Sequence[int] | None,
+    rhs_dilation: Sequence[int] | None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+    exact: bool = True,
+) -> Array:
+    """`jax.lax.conv_with_general_padding`, which is channels first."""
+    window = (window_strides, padding, lhs_dilation, rhs_dilation)
+    return conv_general_dilated(
+        lhs,
+        rhs,
+        *window,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        **Planning.parse(algorithm, workspace, exact)._asdict(),
+    )
 
 
 def conv_transpose(
@@ -85,6 +132,7 @@ def conv_transpose(
     *,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
 ) -> Array:
     """`jax.lax.conv_transpose`. By default it is not the transpose of a convolution by `rhs`."""
     rank = lhs.ndim - 2
@@ -94,12 +142,15 @@ def conv_transpose(
             image, (rank + 1, rank, *range(rank)), image
         )
     numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
+    strides, padding, rhs_dilation = map(_general.listed, (strides, padding, rhs_dilation))
     strides = per_axis("strides", strides, rank, 1)
     dilation = per_axis("rhs_dilation", 1 if rhs_dilation is None else rhs_dilation, rank, 1)
     extents = spans(_spatial(rhs.shape, numbers.rhs_spec), dilation)
     if isinstance(padding, str):
-        name = choice("padding", padding, ("SAME", "VALID"))
-        padding = [_named_transposed_padding(name, *axis) for axis in zip(extents, strides)]
+        # lax knows two names, in capitals. At stride 1 any other has the forward meaning.
+        if padding in ("SAME", "VALID") or use_consistent_padding or max(strides, default=1) > 1:
+            name = choice("padding", padding, ("SAME", "VALID"))
+            padding = [_named_transposed_padding(name, *axis) for axis in zip(extents, strides)]
     elif use_consistent_padding:
         pairs = padding_pairs(padding, rank)
         padding = [(span - 1 - lo, span - 1 - hi) for span, (lo, hi) in zip(extents, pairs)]
@@ -117,6 +168,7 @@ def conv_transpose(
         preferred_element_type=preferred_element_type,
         algorithm=algorithm,
         workspace=workspace,
+        exact=exact,
     )
 
 
@@ -133,12 +185,13 @@ def conv_general_dilated_patches(
     *,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
 ) -> Array:
     """`jax.lax.conv_general_dilated_patches`, as an exact copy.
 
-    Nothing is multiplied, so `precision`, `algorithm` and `workspace` have no effect.
+    Nothing is multiplied, so `precision`, `algorithm`, `workspace` and `exact` have no effect.
     """
-    parse_algorithm(algorithm), parse_workspace(workspace)
+    Planning.parse(algorithm, workspace, exact)
     x, stored = jnp.asarray(lhs), per_axis("filter_shape", filter_shape, len(filter_shape), 1)
     numbers = _numbers(x.shape, (1, 1, *stored), dimension_numbers)
     # `filter_shape`, and the taps in the result, follow the order in which a kernel is stored.
@@ -150,6 +203,8 @@ def conv_general_dilated_patches(
     )
     shape = (x.shape[0], x.shape[1] * math.prod(kernel), *w.out(x.shape[2:], kernel))
     dtype = _dtypes.result_type("preferred_element_type", preferred_element_type, x.dtype)
+    if _dtypes.kind(dtype) < _dtypes.kind(x.dtype):
+        raise TypeError(f"preferred_element_type={dtype} cannot hold patches of {x.dtype}.")
     if not kernel:
         patches = x.astype(dtype)
     elif 0 in shape:
@@ -185,16 +240,17 @@ def conv_general_dilated_local(
     *,
     algorithm: str = "auto",
     workspace: int | None = None,
+    exact: bool = True,
 ) -> Array:
     """`jax.lax.conv_general_dilated_local`: patches, then one matrix product per position.
 
-    As in lax, all patches are held at once, so `algorithm` and `workspace` have no effect.
+    As in lax, all patches are held at once, so `algorithm`, `workspace` and `exact` have no effect.
     """
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
     numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
     window = (window_strides, padding, lhs_dilation, rhs_dilation, numbers)
     patches = conv_general_dilated_patches(
-        lhs, filter_shape, *window, algorithm=algorithm, workspace=workspace
+        lhs, filter_shape, *window, algorithm=algorithm, workspace=workspace, exact=exact
     )
     patches, weights = patches.transpose(numbers.out_spec), rhs.transpose(numbers.rhs_spec)
     if patches.shape[1:] != weights.shape[1:]:
@@ -204,6 +260,12 @@ def conv_general_dilated_local(
         )
     result = jnp.einsum("nk...,ok...->no...", patches, weights, precision=precision)
     return jnp.moveaxis(result, range(result.ndim), numbers.out_spec)
+
+
+def _precision(precision: PrecisionLike) -> PrecisionLike:
+    """lax's convolution ignores a dot algorithm."""
+    precision = _dtypes.precision(precision)
+    return jax.lax.Precision.DEFAULT if _dtypes.is_dot_algorithm(precision) else precision
 
 
 def _numbers(lhs: Shape, rhs: Shape, numbers: _Numbers) -> jax.lax.ConvDimensionNumbers:

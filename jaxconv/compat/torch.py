@@ -7,16 +7,21 @@
 
 Weights are used exactly as PyTorch stores them. Every JAX transformation works, forward mode
 included. Bad arguments raise `ValueError` or `TypeError` where PyTorch raises `RuntimeError`.
+`algorithm`, `workspace` and `exact` are those of `jaxconv.conv`. They have no effect on `unfold`
+and `fold`, which multiply nothing.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
+from jaxconv import _dtypes
 from jaxconv._conv import conv, conv_transpose
-from jaxconv._geometry import Shape
+from jaxconv._describe import Planning
+from jaxconv._geometry import Shape, spans
 from jaxconv._options import Window, choice, per_axis
 from jaxconv._patches import col2im, im2col
 
@@ -64,7 +69,11 @@ def _add_bias(y: Array, bias: Array | None, rank: int) -> Array:
         return y
     if bias.shape != (y.shape[-rank - 1],):
         raise ValueError(f"bias must have shape ({y.shape[-rank - 1]},), got {bias.shape}.")
-    return y + bias.reshape(*[1] * (y.ndim - rank - 1), -1, *[1] * rank)
+    bias = bias.reshape(*[1] * (y.ndim - rank - 1), -1, *[1] * rank)
+    if _dtypes.is_narrow_float(dtype := jnp.result_type(y, bias)):
+        # The same values, but the bias's gradient is then summed in float32.
+        return (y.astype("float32") + bias.astype("float32")).astype(dtype)
+    return y + bias
 
 
 def _named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
@@ -82,6 +91,10 @@ def _conv(rank: int) -> Callable[..., Array]:
         padding: _Ints | str = 0,
         dilation: _Ints = 1,
         groups: int = 1,
+        *,
+        algorithm: str = "auto",
+        workspace: int | None = None,
+        exact: bool = True,
     ) -> Array:
         """`weight` is `(out_channels, in_channels / groups, *kernel_size)`."""
         _check_operands(input, weight, rank)
@@ -90,7 +103,9 @@ def _conv(rank: int) -> Callable[..., Array]:
             window["padding"] = choice("padding", padding, ("same", "valid"))
         if window["padding"] == "same" and max(window["stride"]) > 1:
             raise ValueError(f"padding='same' needs stride 1, as in PyTorch, got {stride}.")
-        return _add_bias(conv(input, weight, groups=groups, **window, **_OPTIONS), bias, rank)
+        planning = Planning.parse(algorithm, workspace, exact)._asdict()
+        y = conv(input, weight, groups=groups, **window, **planning, **_OPTIONS)
+        return _add_bias(y, bias, rank)
 
     return _named(function, f"conv{rank}d")
 
@@ -105,6 +120,10 @@ def _conv_transpose(rank: int) -> Callable[..., Array]:
         output_padding: _Ints = 0,
         groups: int = 1,
         dilation: _Ints = 1,
+        *,
+        algorithm: str = "auto",
+        workspace: int | None = None,
+        exact: bool = True,
     ) -> Array:
         """`weight` is `(in_channels, out_channels / groups, *kernel_size)`."""
         _check_operands(input, weight, rank)
@@ -116,7 +135,13 @@ def _conv_transpose(rank: int) -> Callable[..., Array]:
                 f"got {output_padding}."
             )
         window["padding"] = [(p, p - e) for p, e in zip(window["padding"], extra)]
-        y = conv_transpose(input, weight, groups=groups, **window, **_OPTIONS)
+        extents = spans(weight.shape[2:], window["dilation"])
+        axes = zip(input.shape[-rank:], window["stride"], extents, window["padding"])
+        size = [(n - 1) * s + span - sum(pair) for n, s, span, pair in axes]
+        if min(size) == 0:  # Ours refuses to crop everything, unless the size is named.
+            window["output_shape"] = size
+        planning = Planning.parse(algorithm, workspace, exact)._asdict()
+        y = conv_transpose(input, weight, groups=groups, **window, **planning, **_OPTIONS)
         return _add_bias(y, bias, rank)
 
     return _named(function, f"conv_transpose{rank}d")
@@ -131,13 +156,22 @@ def _rank(default: int, *options: _Ints) -> int:
 
 
 def unfold(
-    input: Array, kernel_size: _Ints, dilation: _Ints = 1, padding: _Ints = 0, stride: _Ints = 1
+    input: Array,
+    kernel_size: _Ints,
+    dilation: _Ints = 1,
+    padding: _Ints = 0,
+    stride: _Ints = 1,
+    *,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+    exact: bool = True,
 ) -> Array:
     """`torch.nn.functional.unfold`, in any rank: `(N, C, *S)` to `(N, C * prod(K), windows)`.
 
     The rank is the length of the options. If all are ints, three axes are one image, as in
     PyTorch, so write `kernel_size=(k,)` for a batch of signals.
     """
+    Planning.parse(algorithm, workspace, exact)
     rank = _rank(max(input.ndim - 2, 2), kernel_size, dilation, padding, stride)
     _check_ndim("input", input, rank + 1, rank + 2)
     kernel = _ints("kernel_size", kernel_size, rank, 1)
@@ -152,8 +186,13 @@ def fold(
     dilation: _Ints = 1,
     padding: _Ints = 0,
     stride: _Ints = 1,
+    *,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+    exact: bool = True,
 ) -> Array:
     """`torch.nn.functional.fold`, in any rank: the length of the options, or 2 if all are ints."""
+    Planning.parse(algorithm, workspace, exact)
     rank = _rank(2, output_size, kernel_size, dilation, padding, stride)
     _check_ndim("input", input, 2, 3)
     size, kernel = (

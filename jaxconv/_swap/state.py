@@ -1,0 +1,77 @@
+"""Carries Flax NNX objects into `swap` and their updates out, by Flax's own graph functions.
+
+An NNX object may be changed only under the trace that made it, so the function gets copies that
+share what the originals share. Flax is no dependency: unless it is imported, there are no objects.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def _nnx() -> Any:
+    return sys.modules.get("flax.nnx")
+
+
+def is_node(value: Any) -> bool:
+    nnx = _nnx()
+    return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def detach(tree: Any) -> Any:
+    """`tree` with plain pytrees in place of its objects."""
+    return _nnx().to_tree(tree) if _nodes(tree) else tree
+
+
+def attach(tree: Any) -> Any:
+    """The inverse of `detach`, with new objects."""
+    return tree if _nnx() is None else _nnx().from_tree(tree)
+
+
+def carry_across(
+    enter: Callable[..., Any], fn: Callable[[Any], Any], inputs: Any, convert: Callable[[Any], Any]
+) -> Any:
+    """`fn(inputs)` under the trace that `enter` starts, with `convert` applied to plain leaves."""
+    inputs = jax.tree.map(lambda a: a if is_node(a) else convert(a), inputs, is_leaf=is_node)
+    if (nnx := _nnx()) is None:
+        return enter(fn, inputs)
+    tag = object()
+
+    def inside(detached: Any) -> Any:
+        copies = nnx.from_tree(detached, ctxtag=tag, is_inner=True)
+        before = _snapshots(copies)
+        result = fn(copies)
+        # An object from outside an enclosing `jit` or `grad` may be read there, but not written.
+        changed = [node for node, old in before if not _same(old, _snapshot(node))]
+        return nnx.to_tree((changed, result), ctxtag=tag)
+
+    with nnx.update_context(tag):
+        outputs = enter(inside, nnx.to_tree(inputs, ctxtag=tag))
+        return nnx.from_tree(outputs, ctxtag=tag, is_inner=False)[1]
+
+
+def _nodes(tree: Any) -> list[Any]:
+    return list(filter(is_node, jax.tree.leaves(tree, is_node)))
+
+
+def _snapshots(tree: Any) -> list[tuple[Any, Any]]:
+    """The state of each outermost object, and of each variable in one."""
+    nnx, roots = _nnx(), _nodes(tree)
+    variables = [v for _, v in nnx.iter_graph(roots, graph=True) if isinstance(v, nnx.Variable)]
+    return [(node, _snapshot(node)) for node in (*roots, *variables)]
+
+
+def _snapshot(node: Any) -> tuple[list[Any], Any]:
+    """A variable's arrays and metadata. For a module, all but its variables' values."""
+    nnx = _nnx()
+    if isinstance(node, nnx.Variable):
+        return jax.tree.flatten(node)
+    graph, _, others = nnx.split(node, nnx.Variable, ..., graph=True)
+    inside = [v for _, v in nnx.iter_graph(node, graph=True) if is_node(v)]
+    return [*jax.tree.leaves(others), *inside], graph
+
+
+def _same(a: tuple[list[Any], Any], b: tuple[list[Any], Any]) -> bool:
+    return list(map(id, a[0])) == list(map(id, b[0])) and a[1] == b[1]
