@@ -1,8 +1,12 @@
+import importlib
+import os
+
 import jax
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, settings
 
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
 # Compiling is most of the suite's time. This skips LLVM's optimiser, not XLA's own passes; the
 # `optimized` fixture turns it back on.
@@ -15,11 +19,31 @@ settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
-    phases=[Phase.generate],
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="fail at once if this does not import, where its tests would be skipped",
+    )
+
+
+def pytest_configure(config):
+    for name in config.getoption("--require"):
+        importlib.import_module(name)
+
+
+@pytest.fixture
+def nnx():
+    """NNX uses JAX's internals, so its last release does not always import with JAX's."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 @pytest.fixture

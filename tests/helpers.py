@@ -27,13 +27,31 @@ def random(rng, shape, dtype="float32"):
     return np.asarray(values).astype(dtype)
 
 
-def assert_close(actual, expected, tolerance=None):
-    """Compares pytrees at the tolerance of each actual leaf's dtype. Integers must be equal."""
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert a.shape == np.shape(e)
-        e = widen(e)
-        relative = tolerance or TOLERANCE.get(a.dtype.name, 0)
+def assert_close(actual, expected, tolerance=None, dtype=None):
+    """Compares pytrees in shape, dtype and value, at that dtype's tolerance. Integers are equal.
+
+    `dtype` is one for all leaves, or a list. By default it is that of the expected leaf, but 32
+    bits wide for NumPy's 64, in which the oracles compute.
+    """
+    actual, expected = jax.tree.leaves(actual), jax.tree.leaves(expected)
+    dtypes = dtype if isinstance(dtype, list) else [dtype] * len(expected)
+    for a, e, wanted in zip(actual, expected, dtypes, strict=True):
+        name = jnp.dtype(wanted or e.dtype).name
+        if wanted is None and not isinstance(e, jax.Array):
+            name = {"float64": "float32", "complex128": "complex64", "int64": "int32"}.get(
+                name, name
+            )
+        assert (a.shape, a.dtype.name) == (np.shape(e), name)
+        e, relative = widen(e), tolerance or TOLERANCE.get(name, 0)
+        assert np.isfinite(e).all(), "a NaN or an infinity would match anything"
         np.testing.assert_allclose(widen(a), e, rtol=0, atol=relative * np.abs(e).max(initial=0))
+
+
+def assert_same_bits(actual, expected, where=True):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    where, bits = np.broadcast_to(where, actual.shape), f"u{actual.itemsize}"
+    np.testing.assert_array_equal(actual.view(bits)[where], expected.view(bits)[where])
 
 
 def with_gradients(f):
@@ -52,6 +70,10 @@ def shaped(*shape, dtype="float32"):
 
 def compiled_text(f, *args):
     return jax.jit(f).lower(*args).compile().as_text()
+
+
+def has_xla_convolution(f, *args):
+    return "stablehlo.convolution" in jax.jit(f).lower(*args).as_text()
 
 
 def cpu_mesh(sizes, axis_type=jax.sharding.AxisType.Explicit):

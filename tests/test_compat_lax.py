@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +60,7 @@ def test_signatures(name):
         *parameters(lax),
         ("algorithm", keyword, "auto"),
         ("workspace", keyword, None),
+        ("exact", keyword, True),
     ]
 
 
@@ -121,6 +123,73 @@ def test_patches_and_local(seed):
         [lhs, np.moveaxis(rhs, range(rhs.ndim), numbers.rhs_spec)],
         **options,
     )
+
+
+def test_every_convolution_of_lax_is_there():
+    helpers = {"conv_dimension_numbers", "conv_general_dilated_p", "conv_general_permutations"}
+    names = {name for name in dir(lax) if re.fullmatch(r"conv(_.*)?(?<!_tuple)", name)}
+    assert set(ours.__all__) == names - helpers
+
+
+def test_the_two_short_forms(rng):
+    operands = random(rng, (2, 3, 7, 8)), random(rng, (4, 3, 2, 3))
+    compare(rng, "conv", operands, window_strides=(2, 1), padding="SAME")
+    window = {"window_strides": (1, 2), "padding": [(1, 0), (2, 3)]}
+    window |= {"lhs_dilation": (2, 1), "rhs_dilation": (1, 3)}
+    compare(rng, "conv_with_general_padding", operands, **window)
+    narrow = [a.astype("float16") for a in operands]
+    options = {"precision": "highest", "preferred_element_type": "float32", "algorithm": "im2col"}
+    lowered = jax.jit(lambda *a: ours.conv(*a, (1, 1), "SAME", **options)).lower(*narrow)
+    assert lowered.out_info.dtype == "float32"
+    assert "HIGHEST" in lowered.as_text()
+
+
+@pytest.mark.parametrize("padding", ["valid", "same", "SAME_LOWER", "SAME", "VALID"])
+def test_named_transposed_padding_at_stride_1(rng, padding):
+    operands = random(rng, (2, 6, 7, 3)), random(rng, (4, 3, 3, 2))
+    compare(rng, "conv_transpose", operands, strides=(1, 1), padding=padding)
+
+
+def test_options_may_be_any_iterable(rng):
+    x, w = random(rng, (2, 3, 7, 8)), random(rng, (4, 3, 2, 3))
+
+    def calls(module):
+        def pairs():
+            return zip([1, 0], [2, 1])
+
+        return (
+            module.conv_general_dilated(x, w, iter([1, 2]), pairs(), iter([2, 1]), iter([1, 2])),
+            module.conv_transpose(x, w, (2, 1), pairs(), None, ("NCHW", "OIHW", "NCHW")),
+            module.conv_general_dilated_patches(x, (2, 3), (1, 1), pairs()),
+        )
+
+    assert_close(calls(ours), calls(lax))
+
+
+@pytest.mark.parametrize("weak", [(True, True), (True, False), (False, True)])
+def test_weak_types(weak):
+    def types(module):
+        x, w, local = (
+            jnp.broadcast_to(1.0 if is_weak else np.float32(1), shape)
+            for is_weak, shape in zip((*weak, weak[1]), [(2, 2, 4), (2, 2, 2), (2, 4, 4)])
+        )
+        results = [
+            module.conv(x, w, (1,), "SAME"),
+            module.conv(x[..., :1], w, (1,), "VALID"),
+            module.conv_transpose(x.swapaxes(1, 2), w, (2,), "SAME", transpose_kernel=True),
+            module.conv_general_dilated_patches(x, (2,), (1,), "SAME"),
+            module.conv_general_dilated_local(x, local, (1,), "SAME", (2,)),
+        ]
+        return list(map(jax.typeof, results))
+
+    assert types(ours) == types(lax)
+
+
+def test_patches_are_not_truncated():
+    with pytest.raises(TypeError, match="int32 cannot hold patches of float32"):
+        ours.conv_general_dilated_patches(
+            jnp.ones((1, 1, 3)), (2,), (1,), "VALID", preferred_element_type="int32"
+        )
 
 
 def test_an_oversized_window_gives_an_empty_array():

@@ -4,6 +4,7 @@ import functools
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -66,6 +67,26 @@ def test_conv_transpose(compare, seed):
     )
 
 
+def test_a_wholly_cropped_result_is_empty(rng):
+    operands = random(rng, (2, 2, 3)), random(rng, (2, 3, 2)), random(rng, (3,))
+    f = functools.partial(ours.conv_transpose1d, padding=2)
+    y, *grads = with_gradients(f)(*operands, np.zeros((2, 3, 0), np.float32))
+    assert y.shape == (2, 3, 0)
+    assert_close(grads, list(map(np.zeros_like, operands)))
+    with pytest.raises(ValueError, match="crops the whole result"):
+        f(*operands, padding=3)
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_planning_options_are_passed_on(name):
+    def text(**options):
+        return jax.jit(functools.partial(getattr(ours, name), **options)).lower(X, W).as_text()
+
+    assert "stablehlo.convolution" in text(algorithm="xla")
+    assert "stablehlo.while" in text(algorithm="im2col", workspace=1)
+    assert "stablehlo.while" not in text(algorithm="im2col")
+
+
 def test_output_padding_may_reach_the_dilation(compare, rng):
     operands = random(rng, (1, 2, 5)), random(rng, (2, 3, 2))
     assert compare("conv_transpose1d", operands, None, 1, 0, 2, 1, 3).shape == (1, 3, 10)
@@ -100,6 +121,8 @@ ERRORS = {
     "bias must have shape": P(ours.conv2d, X, W, np.ones(1)),
     "input must have 2 or 3 axes": P(ours.conv1d, X, W[0]),
     "output_padding must be below": P(ours.conv_transpose2d, X, W, output_padding=1),
+    "algorithm must be one of": P(ours.unfold, X, 2, algorithm="fast"),
+    "workspace must be from 1": P(ours.fold, X[0], (1, 5), 1, workspace=0),
     "input has 5 windows": P(ours.fold, X[0], (4, 4), 1),
 }
 

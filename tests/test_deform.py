@@ -69,7 +69,7 @@ def test_values_and_finite_differences(
     dy = random(rng, expected.shape, "float64")
     f = functools.partial(f, workspace=workspace, custom_vjp=custom_vjp)
     y, *grads = with_gradients(f)(*operands, dy)
-    assert_close(y, expected)
+    assert_close(y, expected, dtype="float64")
     for i, grad in enumerate(grads):
         step = 1e-6 * random(rng, grad.shape, "float64")
         up, down = (loop(*operands[:i], operands[i] + s, *operands[i + 1 :]) for s in (step, -step))

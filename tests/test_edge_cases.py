@@ -55,8 +55,8 @@ def test_bfloat16_gradients_of_a_float32_result(rng, custom_vjp):
     dy = random(rng, (1, 6, 5))
     f = functools.partial(conv, preferred_element_type="float32", custom_vjp=custom_vjp)
     actual = with_gradients(f)(x, kernel, dy)
-    assert [a.dtype for a in actual] == ["float32", "bfloat16", "bfloat16"]
-    assert_close(actual, reference.passes(x, kernel, dy, windows((8,), (3,), ((0, 0),))))
+    expected = reference.passes(x, kernel, dy, windows((8,), (3,), ((0, 0),)))
+    assert_close(actual, expected, dtype=["float32", "bfloat16", "bfloat16"])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
@@ -203,9 +203,10 @@ def test_narrow_floats_are_summed_wide_across_blocks(algorithm, groups):
     """In bfloat16, 256 + 1 is 256."""
     x = jnp.ones((1, 1024, 2), "bfloat16")
     options = {"groups": groups, "algorithm": algorithm, "workspace": 1}
-    assert_close(conv_kernel_grad(x, x, (1,), **options), np.full((1, 2 // groups, 2), 1024))
+    grad = conv_kernel_grad(x, x, (1,), **options)
+    assert_close(grad, np.full((1, 2 // groups, 2), 1024), dtype="bfloat16")
     middle = conv_transpose(x, jnp.ones((512, 2 // groups, 2), "bfloat16"), **options)[0, 800]
-    assert_close(middle, np.full(2, 1024 // groups))
+    assert_close(middle, np.full(2, 1024 // groups), dtype="bfloat16")
 
 
 def test_overlapping_blocks_do_not_turn_infinity_into_nan():

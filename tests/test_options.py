@@ -2,11 +2,14 @@
 
 import functools
 import re
+from importlib import metadata
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxconv
 from jaxconv import col2im, conv, conv_kernel_grad, conv_transpose, im2col
 from tests.helpers import assert_close, random
 
@@ -65,6 +68,12 @@ ERRORS = {
     "multiple of the 4 taps": P(col2im, Y, (5, 7), (2, 2)),
     "cols needs at least 5 axes": P(col2im, Y, (5, 7), (2, 2), flatten=False),
     "reduce must be one of": P(col2im, Y, (6, 7), (3, 2), reduce="max"),
+    "dtype=int32 cannot hold a sum of float32": P(col2im, Y, (6, 7), (3, 2), dtype="int32"),
+    "dtype=bool cannot hold a sum of bool": P(col2im, Y > 0, (6, 7), (3, 2), dtype=bool),
+    "x must hold numbers, got PRNG keys": P(
+        im2col, jax.random.split(jax.random.key(0), (5, 1)), (2,)
+    ),
+    "exact must be True or False": P(conv, X, KERNEL, exact=None),
     "dtype=uint8 cannot hold a mean": P(col2im, Y, (6, 7), (3, 2), reduce="mean", dtype="uint8"),
 }
 
@@ -73,6 +82,34 @@ ERRORS = {
 def test_errors_name_the_cause(message):
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         ERRORS[message]()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "held", "refused"),
+    [
+        ("float8_e4m3fn", [np.nan, -448], [-np.inf, np.inf, 1e6]),
+        ("float4_e2m1fn", [-6], [np.nan, np.inf, 8]),
+        ("float16", [np.nan, -np.inf, 65504], [1j]),
+        ("uint8", [255, 3.0], [-1, 256, 0.5, np.nan, 1j]),
+        ("bool", [True], [2]),
+    ],
+)
+def test_a_fill_value_must_be_a_value_of_the_dtype(dtype, held, refused):
+    f = P(im2col, np.ones((1, 1), jnp.dtype(dtype)), (1,), padding=1)
+    for value in held:
+        np.testing.assert_array_equal(np.asarray(f(fill_value=value), float)[0], value)
+    for value in refused:
+        with pytest.raises(ValueError, match=f"is not a value of {dtype}"):
+            f(fill_value=value)
+
+
+def test_a_fill_value_may_round_to_infinity():
+    lowest = np.finfo("float32").min
+    assert im2col(jnp.ones((1, 1), "bfloat16"), (1,), padding=1, fill_value=lowest)[0] == -np.inf
+
+
+def test_the_version_is_the_installed_one():
+    assert jaxconv.__version__ == metadata.version("jaxconv")
 
 
 def test_spellings_of_one_call(rng):
@@ -117,7 +154,7 @@ def test_integer_sums_wrap_and_bool_sums_count(rng):
     x, kernel = random(rng, X.shape, "int8"), random(rng, KERNEL.shape, "int8")
     exact = np.asarray(conv(x, kernel, preferred_element_type="int32"))
     np.testing.assert_array_equal(conv(x, kernel), exact.astype("int8"), strict=True)
-    assert_close(conv(x, kernel, preferred_element_type="float32"), exact)
+    assert_close(conv(x, kernel, preferred_element_type="float32"), exact, dtype="float32")
     np.testing.assert_array_equal(
         conv(X > 0, KERNEL > 0), np.full(Y.shape, 24, "int32"), strict=True
     )

@@ -1,6 +1,7 @@
 """Every lowering against the NumPy loop and lax, on random problems."""
 
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -9,9 +10,11 @@ from hypothesis import given, settings
 
 import jaxconv
 from jaxconv._lowerings import LOWERINGS
+from jaxconv._problem import Problem
 from tests import reference
 from tests.cases import Case, pick, seeds
 from tests.helpers import assert_close, random, with_gradients
+from tests.layers import layer
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -57,6 +60,17 @@ def test_values_and_gradients(algorithm, rank, seed):
     assert_close(actual, case.passes(with_gradients(by_lax)(x, kernel, dy)))
 
 
+@pytest.mark.parametrize("algorithm", LOWERINGS)
+def test_the_accelerators_forms(rng, algorithm):
+    """They are ordinary JAX code, so any device can run them."""
+    ours, theirs, shapes = layer(algorithm, workspace=2001)  # No other test may have cached this.
+    x, kernel = (random(rng, shape) for shape in shapes)
+    dy = random(rng, jax.eval_shape(theirs, x, kernel).shape)
+    with mock.patch.object(Problem, "on_cpu", False):
+        actual = with_gradients(ours)(x, kernel, dy)
+    assert_close(actual, with_gradients(theirs)(x, kernel, dy))
+
+
 @pytest.mark.parametrize("workspace", [900, 2**30])
 @pytest.mark.parametrize("groups", [1, 3])
 @pytest.mark.parametrize("algorithm", ["im2col", "planar"])
@@ -84,9 +98,8 @@ def test_dtypes(x64, algorithm, dtype, seed):
     case, x, kernel, dy = draw(rng, pick(rng, [1, 2]), algorithm, dtype)
     result = "int32" if dtype == "int8" else dtype
     actual = three_passes(case, x, kernel, dy, preferred_element_type=result)
-    assert {a.dtype.name for a in actual} == {result}
     expected = reference.passes(x, kernel, dy, case.windows, case.options["groups"])
-    assert_close(actual, case.passes(expected))
+    assert_close(actual, case.passes(expected), dtype=result)
 
 
 @settings(max_examples=4)

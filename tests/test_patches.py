@@ -66,9 +66,9 @@ def test_any_dtype(rng, dtype, layout):
     assert cols.dtype == dtype
     assert np.asarray(cols).tobytes() == case.columns(expected, True).tobytes()
     image = jaxconv.col2im(cols, w.size, w.kernel, **options)
-    assert image.dtype == ("int32" if dtype == "bool" else dtype)
     expected = reference.col2im(expected, w)
-    assert_close(image, case.image(expected.astype(dtype) if "int" in dtype else expected))
+    expected = case.image(expected.astype(dtype) if "int" in dtype else expected)
+    assert_close(image, expected, dtype="int32" if dtype == "bool" else dtype)
 
 
 def test_special_floats_keep_their_bits():

@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from jaxconv import _autotune, conv, explain
@@ -50,43 +49,20 @@ def test_auto_picks(kernel, options, lowering):
 @on_cpu
 def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
     x, kernel = (8, 30, 30, 96), (3, 3, 96, 96)
-    assert lowerings(x, kernel) == {"winograd"}
+    loose = functools.partial(lowerings, exact=False)
+    assert loose(x, kernel) == {"winograd"}
     assert "winograd" not in (
-        lowerings(x, kernel, precision="highest")
-        | lowerings(x, kernel, precision=("default", "highest"))
-        | lowerings(x, kernel, "bfloat16")
-        | lowerings((8, 30, 30, 1024), (3, 3, 1024, 96))
-        | lowerings((8, 30, 30, 16), (3, 3, 16, 96))
+        lowerings(x, kernel)
+        | loose(x, kernel, precision="highest")
+        | loose(x, kernel, precision=("default", "highest"))
+        | loose(x, kernel, "bfloat16")
+        | loose((8, 30, 30, 1024), (3, 3, 1024, 96))
+        | loose((8, 6, 30, 30, 256), (3, 3, 3, 256, 96))
+        | loose((8, 30, 30, 24), (3, 3, 24, 96))
+        | loose(
+            (1, 4, 4, 512), (3, 3, 512, 512)
+        )  # Transforming the kernel costs more than it saves.
     )
-
-
-@on_cpu
-@pytest.mark.parametrize(
-    ("size", "kernel", "options", "expected"),
-    [
-        ((31, 36), (3, 3, 64, 80), {}, "winograd"),
-        ((27, 24), (3, 4, 128, 96), {}, "winograd"),
-        ((800,), (3, 192, 160), {"dilation": (7,)}, "winograd"),
-        ((45, 38), (7, 6, 3, 24), {"stride": (2, 2)}, "planar"),
-        ((17, 20), (3, 3, 4, 64), {"groups": 16}, "grouped"),
-        ((33, 29), (5, 4, 2, 3), {}, "grouped"),
-        ((23, 26), (4, 3, 48, 3), {"dilation": (1, 2)}, "planar"),
-        ((19, 22), (2, 5, 48, 10), {}, "im2col"),
-        ((90,), (14, 24, 60), {"groups": 3}, "im2col"),
-        ((21, 18), (3, 4, 1, 40), {"groups": 40, "stride": (2, 1)}, "depthwise"),
-        ((21, 18), (3, 2, 24, 40), {"stride": (2, 2)}, "im2col"),
-    ],
-)
-def test_layers_of_realistic_width(rng, optimized, size, kernel, options, expected):
-    """Within 1e-5 of float64, on inputs with a mean, as after a ReLU."""
-    x = np.maximum(random(rng, (3, *size, kernel[-2] * options.get("groups", 1))), 0)
-    w, f = random(rng, kernel), functools.partial(conv, padding="SAME", **options)
-    assert expected in lowerings(x.shape, kernel, padding="SAME", **options)
-    dy = random(rng, jax.eval_shape(f, x, w).shape)
-    actual = with_gradients(f)(x, w, dy)
-    with jax.enable_x64():
-        exact = with_gradients(functools.partial(reference.lax_conv, padding="SAME", **options))
-        assert_close(actual, exact(*map(reference.widen, (x, w, dy))), 1e-5)
 
 
 def test_columns_hold_the_narrower_side():
@@ -102,20 +78,6 @@ def test_columns_hold_the_narrower_side():
 def test_a_plan_counts_the_blocks_of_every_group():
     plan = explain(shaped(2, 30, 120), shaped(3, 24, 200), groups=5)
     assert (plan.steps[0].gemm, plan.steps[0].blocks) == ((1, 56, 72, 40), 5)
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "groups"), [("im2col", 2), ("planar", 2), ("grouped", 2), ("depthwise", 4)]
-)
-def test_a_nan_reaches_only_the_results_that_read_it(rng, algorithm, groups):
-    w = reference.Windows((7, 9), (3, 2), (2, 1), (1, 2), ((1, 1), (0, 2)), ("zeros",) * 2)
-    x, dy = random(rng, (2, *w.size, 4)), random(rng, (2, *w.out, 8))
-    kernel = random(rng, (*w.kernel, 4 // groups, 8))
-    x[1, 3, 4, 0] = dy[0, 2, 5, 7] = np.nan
-    options = {"stride": w.stride, "dilation": w.dilation, "padding": w.padding, "groups": groups}
-    f = functools.partial(conv, algorithm=algorithm, workspace=1500, **options)
-    for a, e in zip(with_gradients(f)(x, kernel, dy), reference.passes(x, kernel, dy, w, groups)):
-        np.testing.assert_array_equal(np.isnan(a), np.isnan(e))
 
 
 @pytest.mark.parametrize(

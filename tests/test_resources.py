@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxconv
-from tests.helpers import shaped
+from tests.helpers import cpu_mesh, shaped
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="bounds are the CPU's")
 
@@ -48,6 +48,7 @@ def test_memory(algorithm, x, k, mapped):
         ((3, 3, 4, 32), {"algorithm": "grouped", "groups": 8}),
         ((3, 3, 32, 32), {"algorithm": "planar"}),
         ((3, 3, 32, 4), {"algorithm": "planar"}),
+        ((3, 3, 32, 16), {"algorithm": "im2col"}),
         ((3, 3, 16, 32), {"algorithm": "im2col", "groups": 2}),
         ((3, 3, 32, 32), {"algorithm": "winograd"}),
     ],
@@ -55,6 +56,18 @@ def test_memory(algorithm, x, k, mapped):
 def test_memory_of_every_lowering(kernel, options):
     f = functools.partial(jaxconv.conv, padding="SAME", **options)
     assert_bounded_memory(f, (1, 2800, 2800, 32), kernel)
+
+
+def test_lanes_that_run_side_by_side_share_the_workspace():
+    """On several devices, `vmap` over kernels is not a loop."""
+    f = jax.vmap(functools.partial(jaxconv.conv, algorithm="im2col", workspace=2**22))
+    lanes = jax.NamedSharding(cpu_mesh({"a": 2}, jax.sharding.AxisType.Auto), jax.P("a"))
+    x, kernels = (
+        jax.ShapeDtypeStruct(shape, "float32", sharding=lanes)
+        for shape in [(64, 64, 64, 16), (64, 5, 5, 16, 16)]
+    )
+    temporary = jax.jit(f).lower(x, kernels).compile().memory_analysis().temp_size_in_bytes
+    assert temporary <= 3 * 4 * x.size // 2 + 2 * 2**22
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """JAX's transformations give what they give on lax."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jax import lax
 
 import jaxconv
 from jaxconv._lowerings import LOWERINGS
-from tests.helpers import assert_close, random, shaped
+from tests.helpers import assert_close, compiled_text, random, shaped
 from tests.layers import LAYERS, layer
 
 
@@ -107,16 +109,40 @@ def test_patches(rng, x64, name):
     assert_close(jax.jit(transform(ours))(x, w), jax.jit(transform(theirs))(x, w), 1e-10)
 
 
-def test_backward_saves_the_operands_and_computes_what_is_asked_for():
+@pytest.mark.parametrize("custom_vjp", [True, False])
+@pytest.mark.parametrize("wanted", [(0,), (1,), (0, 1)])
+def test_backward_reads_and_computes_only_what_is_asked_for(wanted, custom_vjp):
+    operands = shaped(2, 9, 4), shaped(3, 4, 5)
+
+    def backward(x, w, dy):
+        def f(*some):
+            arrays = dict(enumerate((x, w))) | dict(zip(wanted, some))
+            return jaxconv.conv(*arrays.values(), algorithm="im2col", custom_vjp=custom_vjp)
+
+        return jax.vjp(f, *((x, w)[i] for i in wanted))[1](dy)
+
+    text = compiled_text(backward, *operands, shaped(2, 7, 5))
+    assert text.count(" dot(") == len(wanted)
+    inputs = re.search(r"entry_computation_layout=\{\((.*)\)->", text)[1]
+    assert ("[2,9,4]" in inputs, "[3,4,5]" in inputs) == (1 in wanted, 0 in wanted)
+
+
+def test_backward_saves_the_operands_and_no_columns():
     x, w = jnp.ones((2, 9, 4)), jnp.ones((3, 4, 5))
-    for f, operands, saved, passes in [
-        (jaxconv.conv, (x, w), {x.shape, w.shape}, 2),
-        (lambda w: jaxconv.conv(x, w), (w,), {x.shape}, 1),
-        (lambda x: jaxconv.conv(x, w), (x,), {w.shape}, 1),
-    ]:
-        y, pull_back = jax.vjp(f, *operands)
-        assert {a.shape for a in jax.tree.leaves(pull_back)} == saved
-        assert str(jax.make_jaxpr(pull_back)(y)).count("jaxconv[") == passes
+    assert {a.shape for a in jax.tree.leaves(jax.vjp(jaxconv.conv, x, w)[1])} == {x.shape, w.shape}
+    assert jax.tree.leaves(jax.vjp(lambda x: jaxconv.im2col(x, (3,)), x)[1]) == []
+
+
+def test_a_frozen_kernel_under_scan_saves_no_inputs():
+    def loss(x, w):
+        return lax.scan(lambda x, _: (jaxconv.conv(x, w, padding=1), None), x, length=13)[0].sum()
+
+    assert "f32[13," not in compiled_text(jax.grad(loss), shaped(2, 9, 4), shaped(3, 4, 4))
+
+
+def test_an_unused_result_adds_nothing_to_a_gradient():
+    x, w = jnp.full((1, 5, 1), jnp.nan), jnp.ones((2, 1, 1))
+    assert (jax.grad(lambda w: jax.jit(lambda: (jaxconv.conv(x, w), w))()[1].sum())(w) == 1).all()
 
 
 @pytest.mark.parametrize("algorithm", ["auto", *(name for name in LOWERINGS if name != "xla")])
