@@ -142,7 +142,7 @@ def test_a_masked_kernel_gives_masked_pixels_no_gradient(rng):
 
 def test_large_values_that_share_no_window_cost_no_accuracy(rng):
     x, dy = random(rng, (4, 34, 34, 64)), random(rng, (4, 32, 32, 64))
-    x[0, 8, 8] = dy[0, 10, 10] = 1e6
+    x[0, 9, 9] = dy[0, 11, 11] = 1e6
     w = reference.Windows((34, 34), (3, 3), (1, 1), (1, 1), ((0, 0),) * 2, ("zeros",) * 2)
     expected = reference.passes(x, np.zeros((3, 3, 64, 64)), dy, w)[2]
     assert_close(jaxconv.conv_kernel_grad(x, dy, (3, 3)), expected)

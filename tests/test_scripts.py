@@ -31,7 +31,10 @@ def test_demo_learns_from_the_users_photograph(tmp_path, capsys):
     photo, output = tmp_path / "photo.jpg", tmp_path / "out.png"
     Image.fromarray(skimage.data.camera()[100:171, 200:303]).save(photo)
     denoise.main(["--image", str(photo), "--steps", "80", "--output", str(output)])
-    before, after = map(float, re.findall(r"([\d.]+) dB", capsys.readouterr().out))
+    printed = capsys.readouterr().out
+    before, after = map(float, re.findall(r"([\d.]+) dB", printed))
+    losses = dict(re.findall(r"step with (\w+): [\d.]+ ms, loss ([\d.]+)", printed))
+    assert float(losses["jaxconv"]) == pytest.approx(float(losses["lax"]), abs=2e-6)
     assert after > before + 2
     assert output.stat().st_size > 10_000
 
@@ -68,7 +71,7 @@ def test_benchmark_agrees_with_its_peers_and_prints_a_table(benchmark, arguments
 def test_network_benchmark():
     model = nn.Sequential([nn.Conv(4, (3, 2)), nn.BatchNorm(False), nn.ConvTranspose(2, (2, 2), 2)])
     milliseconds, compiling = networks.measure(model, (2, 6, 5, 3), rounds=1)
-    assert list(milliseconds) == list(compiling) == ["lax", "jaxconv"]
+    assert list(milliseconds) == list(compiling) == ["lax", "jaxconv", "exact=False"]
 
 
 @pytest.mark.parametrize("wrong", [1.01, np.nan])

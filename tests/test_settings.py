@@ -53,7 +53,7 @@ def test_a_cpu_ignores_dot_algorithms(operands, f, algorithm):
 
 
 @pytest.mark.parametrize(
-    "f", [conv, P(conv, algorithm="autotune"), deformed, jaxconv.swap(lax_conv)]
+    "f", [conv, P(conv, algorithm="autotune"), deformed, lax_conv, jaxconv.swap(lax_conv)]
 )
 def test_wide_types_enabled_inside_jit(operands, f):
     def cancelling(f, x, kernel):
@@ -61,7 +61,9 @@ def test_wide_types_enabled_inside_jit(operands, f):
             x, kernel = x.astype("float64"), kernel.astype("float64")
             return (f(x + 1e6, kernel) - 1e6 * kernel.sum((0, 1))).astype("float32")
 
-    assert_close(jax.jit(P(cancelling, f))(*operands), lax_conv(*operands))
+    program = jax.jit(P(cancelling, f))
+    assert_close(program(*operands), lax_conv(*operands))
+    assert_close(jaxconv.swap(program)(*operands), lax_conv(*operands))
 
 
 def test_wide_patches_enabled_inside_jit():

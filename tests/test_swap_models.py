@@ -287,6 +287,14 @@ def test_nnx_keeps_new_and_replaced_attributes(nnx, batches):
     np.testing.assert_array_equal(model.bias[...], 1)
 
 
+@pytest.mark.parametrize("kind", ["ref", "hijax"])
+def test_other_kinds_of_nnx_variable(nnx, batches, kind):
+    with nnx.var_defaults(**{kind: True}):
+        norm, other = (nnx.BatchNorm(3, rngs=nnx.Rngs(0)) for _ in range(2))
+    assert_close(swap(norm)(batches[0]), other(batches[0]))
+    assert_close(norm.mean[...], other.mean[...])
+
+
 def test_nnx_objects_from_outside_a_transformation_may_be_read(nnx, batches):
     x, teacher = batches[0], nnx.Conv(3, 3, (3, 2), rngs=nnx.Rngs(1))
     assert_same_without_xla(lambda x: teacher(x), swap(teacher), x)

@@ -86,7 +86,7 @@ class Swapped(Generic[_Args, _Result]):
             _run(state.attach(jax.tree.unflatten(structure, traced)))
 
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
-        jax.make_jaxpr(functools.partial(Interceptor(recorder, eager=True).call, run))(arrays)
+        jax.make_jaxpr(functools.partial(Interceptor(recorder, exhaustive=True).call, run))(arrays)
         return Report(tuple(recorder.found))
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Swapped[..., _Result]":

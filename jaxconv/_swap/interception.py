@@ -1,8 +1,4 @@
-"""Finds the convolutions of a running function, those in its inner programs included.
-
-The function is not staged out. Its operations go on to the enclosing trace one by one, on the same
-values, so closures, Python control flow and JAX's debugging aids see no difference.
-"""
+"""Finds the convolutions of a running function, those in its inner programs included."""
 
 import copy
 import dataclasses
@@ -15,8 +11,9 @@ import jax
 from jax.extend import core, linear_util, source_info_util
 
 from jaxconv._swap.replacement import Replacer, Site
+from jaxconv._swap.trace import intercepting, wrap
 
-_CONVOLUTION = core.primitives.conv_general_dilated_p
+_CONVOLUTION = jax.lax.conv_general_dilated_p
 
 # Primitives that run their inner programs as ordinary JAX code. Others, such as a Pallas kernel,
 # give theirs a meaning of their own.
@@ -31,15 +28,8 @@ _THUNKS = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk", "transpose_thu
 _RULES = {"bwd", "rule"}
 # The methods through which JAX runs a primitive of `jax.experimental.hijax`.
 _METHODS = (
-    "expand",
-    "jvp",
-    "lin",
-    "linearized",
-    "vjp_fwd",
-    "vjp_bwd",
-    "transpose",
-    "batch",
-    "remat",
+    *("expand", "jvp", "lin", "linearized", "vjp_fwd", "vjp_bwd"),
+    *("transpose", "batch", "remat"),
 )
 
 
@@ -48,7 +38,7 @@ class Interceptor:
     """Hands every convolution to `replacer`. Two with the same options are equal."""
 
     replacer: Replacer
-    eager: bool = False  # Whether to visit each use of an inner program, and at once.
+    exhaustive: bool = False  # Whether to visit each use of an inner program, and at once.
     barrier: str | None = None  # The primitive inside which convolutions must stay as they are.
     # JAX caches compilation by a jaxpr's identity, so each must be rewritten only once.
     _rewritten: weakref.WeakKeyDictionary[Any, dict[str | None, Any]] = dataclasses.field(
@@ -56,16 +46,24 @@ class Interceptor:
     )
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with core.take_current_trace() as parent, core.set_current_trace(_Trace(self, parent)):
+        """`fn(*args, **kwargs)`, intercepted."""
+        with intercepting(self._bind, self.call, expand=self.exhaustive):
             return fn(*args, **kwargs)
 
-    def replacement(self, site: Site) -> Callable[..., Any] | None:
+    def _bind(self, primitive: core.Primitive, args: Any, params: dict[str, Any]) -> Any:
+        site = Site(list(map(jax.typeof, args)), params, source_info_util.current())
+        if primitive is not _CONVOLUTION:
+            return primitive.bind(*args, **self._params(primitive, site))
+        ours = self._replacement(site)
+        return primitive.bind(*args, **params) if ours is None else ours(*args)
+
+    def _replacement(self, site: Site) -> Callable[..., Any] | None:
         if self.barrier is None:
             return self.replacer.replace(site)
         self.replacer.leave(site, f"it is inside {self.barrier}")
         return None
 
-    def params(self, primitive: core.Primitive, site: Site) -> dict[str, Any]:
+    def _params(self, primitive: core.Primitive, site: Site) -> dict[str, Any]:
         """The parameters of another primitive, with the programs among them rewritten."""
         exported = site.params.get("exported")
         if exported is not None and "stablehlo.convolution" in exported.mlir_module():
@@ -76,9 +74,9 @@ class Interceptor:
 
     def _param(self, name: str, value: Any) -> Any:
         if name in _THUNKS:
-            return _wrap(lambda thunk, *args: self._rewrite(thunk(*args)), value)
+            return wrap(lambda thunk, *args: self._rewrite(thunk(*args)), value)
         if name in _RULES and (callable(value) or isinstance(value, linear_util.WrappedFun)):
-            return _wrap(self.call, value)
+            return wrap(self.call, value)
         return self._high_level(value) if name == "_prim" else self._rewrite(value)
 
     def _high_level(self, primitive: Any) -> Any:
@@ -92,7 +90,7 @@ class Interceptor:
         ours.params = {**primitive.params, "_interceptor": self}  # Caches must tell them apart.
         ours.dce = dce
         for name in _METHODS:
-            setattr(ours, name, _wrap(self.call, getattr(primitive, name)))
+            setattr(ours, name, wrap(self.call, getattr(primitive, name)))
         return ours
 
     def _rewrite(self, value: Any) -> Any:
@@ -103,7 +101,7 @@ class Interceptor:
         if not _is_jaxpr(value):
             return value
         known = self._rewritten.setdefault(value, {})
-        if self.eager or self.barrier not in known:
+        if self.exhaustive or self.barrier not in known:
             known[self.barrier] = self._changed(value)
         return known[self.barrier] or value
 
@@ -121,59 +119,17 @@ class Interceptor:
         site = Site([v.aval for v in eqn.invars], eqn.params, source)
         with eqn.ctx.manager, source_info_util.set_name_stack(names):
             if eqn.primitive is _CONVOLUTION:
-                if (ours := self.replacement(site)) is None:
+                if (ours := self._replacement(site)) is None:
                     return eqn
-                (call,) = jax.make_jaxpr(lambda *operands: ours(*operands))(*site.types).eqns
+                (call,) = jax.make_jaxpr(ours)(*site.types).eqns
                 return eqn.replace(primitive=call.primitive, params=call.params)
-            find = functools.partial(self.params, eqn.primitive, site)
+            find = functools.partial(self._params, eqn.primitive, site)
             params = (
                 _in_shard_map(find, eqn.params) if eqn.primitive.name == "shard_map" else find()
             )
         return (
             eqn if _identical(params.values(), eqn.params.values()) else eqn.replace(params=params)
         )
-
-
-class _Trace(jax.core.Trace):
-    """Has no tracers. It binds each operation again in the trace around it."""
-
-    def __init__(self, interceptor: Interceptor, parent_trace: Any) -> None:
-        super().__init__()
-        self.interceptor, self.parent_trace = interceptor, parent_trace
-        self.requires_low = interceptor.eager
-
-    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        with core.set_current_trace(self.parent_trace):
-            site = Site(list(map(jax.typeof, args)), params, source_info_util.current())
-            if primitive is not _CONVOLUTION:
-                return primitive.bind(*args, **self.interceptor.params(primitive, site))
-            ours = self.interceptor.replacement(site)
-            return primitive.bind(*args, **params) if ours is None else ours(*args)
-
-    def _process_functions(
-        self, primitive: Any, /, *functions_then_args: Any, **params: Any
-    ) -> Any:
-        *functions, args = functions_then_args
-        subfuns = tuple(_wrap(self.interceptor.call, f) for f in functions)
-        with core.set_current_trace(self.parent_trace):
-            return primitive.bind(*args, subfuns=subfuns, **params)
-
-    process_call = process_shard_map = _process_functions
-    process_custom_jvp_call = process_custom_vjp_call = _process_functions
-
-    def stage_value(self, value: Any) -> Any:
-        with core.set_current_trace(self.parent_trace):
-            return self.parent_trace.stage_value(value)
-
-    def cur_qdd(self, value: Any) -> Any:
-        return self.parent_trace.cur_qdd(value)
-
-
-def _wrap(around: Callable[..., Any], fn: Any) -> Any:
-    """`around(fn, *args)` as a function of `args`, of the same kind as `fn`."""
-    if isinstance(fn, linear_util.WrappedFun):
-        return linear_util.transformation2(around)(fn)
-    return functools.partial(around, fn)
 
 
 def _in_shard_map(compute: Callable[[], Any], params: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ import jax
 from jax import Array, lax
 from jax.extend import source_info_util
 
+from jaxconv import _dtypes
 from jaxconv._describe import Planning
 from jaxconv.compat.lax import conv_general_dilated
 
@@ -50,13 +51,17 @@ class Replacer:
     _warned: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
     def replace(self, site: Site) -> Callable[..., Array] | None:
-        """A jitted function of the two operands, or None if jaxconv cannot compute it."""
+        """One `jit` call on the two operands, or None if jaxconv cannot compute it."""
         result, _ = lax.conv_general_dilated_p.abstract_eval(*site.types, **site.params)
         options = site.params | self.planning._asdict()
         options["out_sharding"] = result.sharding if result.sharding.mesh.explicit_axes else None
         # None was resolved when lax was called. It must not pick up a later default.
         options["precision"] = options["precision"] or lax.Precision.DEFAULT
-        ours = functools.partial(jaxconv_convolution, tuple(options.items()))
+
+        def ours(lhs: Array, rhs: Array) -> Array:
+            with _dtypes.enabled(site.types[0].dtype, result.dtype):
+                return jaxconv_convolution(tuple(options.items()), lhs, rhs)
+
         try:
             jax.make_jaxpr(ours)(*site.types)
         except (TypeError, ValueError) as error:

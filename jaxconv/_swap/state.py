@@ -40,16 +40,25 @@ def carry_across(
     tag = object()
 
     def inside(detached: Any) -> Any:
-        copies = nnx.from_tree(detached, ctxtag=tag, is_inner=True)
+        copies = nnx.from_tree(detached, merge_fn=_merge, ctxtag=tag, is_inner=True)
         before = _snapshots(copies)
         result = fn(copies)
         # An object from outside an enclosing `jit` or `grad` may be read there, but not written.
         changed = [node for node, old in before if not _same(old, _snapshot(node))]
-        return nnx.to_tree((changed, result), ctxtag=tag)
+        return nnx.to_tree((changed, result), split_fn=_split, ctxtag=tag)
 
     with nnx.update_context(tag):
-        outputs = enter(inside, nnx.to_tree(inputs, ctxtag=tag))
-        return nnx.from_tree(outputs, ctxtag=tag, is_inner=False)[1]
+        outputs = enter(inside, nnx.to_tree(inputs, split_fn=_split, ctxtag=tag))
+        return nnx.from_tree(outputs, merge_fn=_merge, ctxtag=tag, is_inner=False)[1]
+
+
+def _split(context: Any, path: Any, prefix: Any, node: Any) -> Any:
+    """Flax's default would copy a variable's `jax.Ref`, and so lose what is written to it."""
+    return _nnx().NodeStates.from_split(*context.flatten(node, with_paths=False))
+
+
+def _merge(context: Any, path: Any, prefix: Any, split: Any) -> Any:
+    return context.unflatten(split.graphdef, *split.states)
 
 
 def _nodes(tree: Any) -> list[Any]:
@@ -67,7 +76,8 @@ def _snapshot(node: Any) -> tuple[list[Any], Any]:
     """A variable's arrays and metadata. For a module, all but its variables' values."""
     nnx = _nnx()
     if isinstance(node, nnx.Variable):
-        return jax.tree.flatten(node)
+        leaves, structure = jax.tree.flatten(node.get_raw_value())
+        return leaves, (structure, jax.tree.structure(node))
     graph, _, others = nnx.split(node, nnx.Variable, ..., graph=True)
     inside = [v for _, v in nnx.iter_graph(node, graph=True) if is_node(v)]
     return [*jax.tree.leaves(others), *inside], graph
