@@ -111,6 +111,11 @@ def jax_calls(f, arrays):
     }
 
 
+def program(call):
+    """The text of one of `jax_calls`."""
+    return call.func.lower(*call.args).as_text()
+
+
 def torch_calls(torch, layer, arrays):
     """The same calls for each of PyTorch's memory formats, with channels-last views as results."""
     rank, functional = len(layer.kernel), torch.nn.functional

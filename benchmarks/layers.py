@@ -12,26 +12,32 @@ from tqdm import tqdm
 from benchmarks import contenders, timing
 
 MODES = ("forward", "train")
+LOOSE = "exact=False"
 
 
 def measure(layer, algorithm="auto", torch=None, rounds=5):
     """Milliseconds, as `{mode: {library: time}}`."""
     arrays = layer.arrays()
-    calls = {
-        "lax": contenders.jax_calls(contenders.by_lax(layer), arrays),
-        "jaxconv": contenders.jax_calls(contenders.by_jaxconv(layer, algorithm=algorithm), arrays),
+    functions = {
+        "lax": contenders.by_lax(layer),
+        "jaxconv": contenders.by_jaxconv(layer, algorithm=algorithm),
+        LOOSE: contenders.by_jaxconv(layer, algorithm=algorithm, exact=False),
     }
+    calls = {name: contenders.jax_calls(f, arrays) for name, f in functions.items()}
     if torch and layer.pad_lo == layer.pad_hi:
         formats = contenders.torch_calls(torch, layer, arrays)
         calls |= {f"torch {i}": each for i, each in enumerate(formats)}
     result = {}
     for mode in MODES:
         racing = {name: each[mode] for name, each in calls.items()}
+        if contenders.program(racing[LOOSE]) == contenders.program(racing["jaxconv"]):
+            del racing[LOOSE]  # A second timing would differ only by noise.
         results = {name: call() for name, call in racing.items()}
         timing.check_agreement(f"{layer.name}, {mode}", results, timing.float32_tolerance())
         del results
         times = timing.race(racing, rounds)
-        result[mode] = {name: times.pop(name) for name in ("jaxconv", "lax")}
+        times.setdefault(LOOSE, times["jaxconv"])
+        result[mode] = {name: times.pop(name) for name in ("jaxconv", LOOSE, "lax")}
         if times:
             result[mode]["torch"] = min(times.values())
     return result
@@ -41,17 +47,19 @@ def peers(results):
     return [p for p in ("lax", "torch") if all(p in r["train"] for r in results.values())]
 
 
-def speedups(results, mode, peer):
-    return [times[mode][peer] / times[mode]["jaxconv"] for times in results.values()]
+def speedups(results, mode, peer, ours="jaxconv"):
+    return [times[mode][peer] / times[mode][ours] for times in results.values()]
 
 
 def report(results):
+    """Each speed-up with the default, and in brackets with `exact=False` where that differs."""
     columns = {"layer": [*results, "geometric mean"]}
     for mode in MODES:
         columns[f"{mode}, ms"] = [*(times[mode]["jaxconv"] for times in results.values()), ""]
         for peer in peers(results):
-            ratios = speedups(results, mode, peer)
-            columns[f"{mode} vs {peer}"] = [*ratios, statistics.geometric_mean(ratios)]
+            both = (speedups(results, mode, peer, ours) for ours in ("jaxconv", LOOSE))
+            pairs = zip(*([*ratios, statistics.geometric_mean(ratios)] for ratios in both))
+            columns[f"{mode} vs {peer}"] = [timing.beside(*pair) for pair in pairs]
     return timing.table([list(columns), *zip(*columns.values())])
 
 
@@ -101,7 +109,7 @@ def main(argv=None):
         progress.set_description(layer.name)
         layer = dataclasses.replace(layer, batch=args.batch or layer.batch)
         results[layer.name] = measure(layer, args.algorithm, torch, args.rounds)
-    print(f"{title}. Above 1, jaxconv is faster.\n\n{report(results)}")
+    print(f"{title}. Above 1, jaxconv is faster. In brackets: {LOOSE}.\n\n{report(results)}")
     record = {"machine": title, "algorithm": args.algorithm, "milliseconds": results}
     args.json.write_text(json.dumps(record, indent=1))
     if args.chart:

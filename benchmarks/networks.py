@@ -37,8 +37,9 @@ def measure(model, shape, algorithm="auto", rounds=5):
         y, state = model.apply({"params": params, **state}, x, mutable=["batch_stats"])
         return jnp.mean(y**2), (y, state)
 
+    swap = functools.partial(jaxconv.swap, loss, algorithm=algorithm)
     calls, compiling = {}, {}
-    for name, f in {"lax": loss, "jaxconv": jaxconv.swap(loss, algorithm=algorithm)}.items():
+    for name, f in {"lax": loss, "jaxconv": swap(), "exact=False": swap(exact=False)}.items():
         jax.clear_caches()
         start = time.perf_counter()
         step = jax.jit(jax.grad(f, has_aux=True)).lower(params, state, x).compile()
@@ -67,11 +68,12 @@ def main(argv=None):
     if not names:
         parser.error(f"none of {', '.join(NETWORKS)} matches {args.filter!r}")
 
-    rows = [["network", "plain, ms", "swap, ms", "speed-up", "compile: plain, s", "swap, s"]]
+    rows = [["network", "swap, ms", "speed-up", "exact=False", "compile: plain, s", "swap, s"]]
     for name in tqdm(names, unit="network"):
         model, shape = NETWORKS[name]
         ms, seconds = measure(model, (args.batch, *shape), args.algorithm, args.rounds)
-        rows.append([name, *ms.values(), ms["lax"] / ms["jaxconv"], *seconds.values()])
+        speedups = (ms["lax"] / ms[ours] for ours in ("jaxconv", "exact=False"))
+        rows.append([name, ms["jaxconv"], *speedups, seconds["lax"], seconds["jaxconv"]])
     timing.show(rows)
 
 

@@ -68,6 +68,10 @@ def table(rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def beside(default, other):
+    return _cell(default) if default == other else f"{_cell(default)} ({_cell(other)})"
+
+
 def _cell(value):
     if not isinstance(value, float):
         return str(value)

@@ -22,7 +22,7 @@ def forward(f):
     return lambda x, kernel, dy: f(x, kernel)
 
 
-def speedup(layer, dtype="float32", step=contenders.training_step, rounds=3, **options):
+def speedup(layer, dtype="float32", step=contenders.training_step, rounds=3, exact=True, **options):
     arrays = layer.arrays()
     if options.get("layout") == "channels_first":
         arrays = contenders.channels_first(*arrays)
@@ -31,9 +31,12 @@ def speedup(layer, dtype="float32", step=contenders.training_step, rounds=3, **o
     tolerance = {"int8": 0, "bfloat16": 2**-6}.get(dtype, timing.float32_tolerance())
     with jax.enable_x64(dtype == "float64"):
         arrays = [jnp.asarray(a, dtype) for a in arrays]
+        functions = {
+            "lax": contenders.by_lax(layer, **options),
+            "jaxconv": contenders.by_jaxconv(layer, exact=exact, **options),
+        }
         calls = {
-            name: functools.partial(jax.jit(step(make(layer, **options))), *arrays)
-            for name, make in {"lax": contenders.by_lax, "jaxconv": contenders.by_jaxconv}.items()
+            name: functools.partial(jax.jit(step(f)), *arrays) for name, f in functions.items()
         }
         timing.check_agreement(layer.name, {name: f() for name, f in calls.items()}, tolerance)
         ms = timing.race(calls, rounds)
@@ -42,6 +45,7 @@ def speedup(layer, dtype="float32", step=contenders.training_step, rounds=3, **o
 
 VARIANTS = {
     "float32": {},
+    "exact=False": {"exact": False},
     "bfloat16": {"dtype": "bfloat16"},
     "float64": {"dtype": "float64"},
     "int8, forward": {"dtype": "int8", "step": forward, "preferred_element_type": "int32"},

@@ -1,6 +1,7 @@
 """Trains a small denoiser on the left of a photograph, and tests it on the right."""
 
 import argparse
+import time
 from pathlib import Path
 
 import jax
@@ -28,40 +29,76 @@ def initial_kernels(rng):
     return kernels | {"up": 0 * kernels["up"]}  # The untrained network returns its input.
 
 
-def denoise(kernels, noisy):
-    h = jaxconv.conv(noisy - 0.5, kernels["down"], stride=2, padding="SAME")
+def denoise(kernels, noisy, layers=jaxconv):
+    h = layers.conv(noisy - 0.5, kernels["down"], stride=2, padding="SAME")
     for block in kernels["blocks"]:
-        spread = jaxconv.conv(h, block["depthwise"], padding="SAME", groups=WIDTH)
-        h += jaxconv.conv(jax.nn.relu(spread), block["mix"])
+        spread = layers.conv(h, block["depthwise"], padding="SAME", groups=WIDTH)
+        h += layers.conv(jax.nn.relu(spread), block["mix"])
     size = noisy.shape[-3:-1]
-    return noisy + jaxconv.conv_transpose(
+    return noisy + layers.conv_transpose(
         h, kernels["up"], stride=2, padding="SAME", output_shape=size
     )
+
+
+class LaxLayers:
+    """The same two layers by lax, for a batch of patches."""
+
+    NUMBERS = ("NHWC", "HWIO", "NHWC")
+
+    @classmethod
+    def conv(cls, x, kernel, stride=1, padding="VALID", groups=1):
+        options = {"dimension_numbers": cls.NUMBERS, "feature_group_count": groups}
+        return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, **options)
+
+    @staticmethod
+    def conv_transpose(y, kernel, stride, padding, output_shape):
+        return jax.lax.conv_transpose(y, kernel, (stride, stride), padding, transpose_kernel=True)
 
 
 def add_noise(rng, image):
     return image + NOISE * rng.standard_normal(image.shape, np.float32)
 
 
-def train(rng, image, steps):
-    kernels = initial_kernels(rng)
-    optimizer = optax.adam(optax.cosine_decay_schedule(5e-3, steps))
-    state = optimizer.init(kernels)
+def draw_batch(rng, image):
+    corners = rng.integers(0, np.subtract(image.shape[:2], PATCH - 1), (BATCH, 2))
+    clean = np.stack([image[i : i + PATCH, j : j + PATCH] for i, j in corners])
+    return add_noise(rng, clean), clean
+
+
+def training_step(optimizer, layers):
+    def loss(kernels, noisy, clean):
+        return jnp.mean((denoise(kernels, noisy, layers) - clean) ** 2)
 
     @jax.jit
     def step(kernels, state, noisy, clean):
-        loss, grads = jax.value_and_grad(lambda k: jnp.mean((denoise(k, noisy) - clean) ** 2))(
-            kernels
-        )
+        value, grads = jax.value_and_grad(loss)(kernels, noisy, clean)
         updates, state = optimizer.update(grads, state)
-        return optax.apply_updates(kernels, updates), state, loss
+        return optax.apply_updates(kernels, updates), state, value
 
+    return step
+
+
+def train(rng, image, steps):
+    kernels = initial_kernels(rng)
+    optimizer = optax.adam(optax.cosine_decay_schedule(5e-3, steps))
+    state, step = optimizer.init(kernels), training_step(optimizer, jaxconv)
     for _ in (progress := trange(steps, desc="training")):
-        corners = rng.integers(0, np.subtract(image.shape[:2], PATCH - 1), (BATCH, 2))
-        clean = np.stack([image[i : i + PATCH, j : j + PATCH] for i, j in corners])
-        kernels, state, loss = step(kernels, state, add_noise(rng, clean), clean)
+        kernels, state, loss = step(kernels, state, *draw_batch(rng, image))
         progress.set_postfix(loss=f"{loss:.5f}", refresh=False)
+    compare(step, training_step(optimizer, LaxLayers), kernels, state, *draw_batch(rng, image))
     return kernels
+
+
+def compare(ours, by_lax, *arguments):
+    """Prints the median time and the loss of both steps. They take turns, after compiling."""
+    seconds, losses = {ours: [], by_lax: []}, {}
+    for step in [ours, by_lax] * 21:
+        start = time.perf_counter()
+        *_, losses[step] = jax.block_until_ready(step(*arguments))
+        seconds[step].append(time.perf_counter() - start)
+    for name, step in {"jaxconv": ours, "lax": by_lax}.items():
+        milliseconds = 1e3 * np.median(seconds[step][1:])
+        print(f"Training step with {name}: {milliseconds:.1f} ms, loss {losses[step]:.6f}")
 
 
 def psnr(image, clean):
