@@ -232,6 +232,13 @@ def test_what_lax_refuses(change, message):
         ours.conv_general_dilated(**call)
 
 
+def test_local_refuses_weights_that_would_broadcast():
+    with pytest.raises(TypeError, match=r"rhs must have 2 input features and spatial shape \(4,\)"):
+        ours.conv_general_dilated_local(
+            jnp.ones((1, 1, 4)), jnp.ones((3, 2, 1)), (1,), "SAME", (2,)
+        )
+
+
 def test_forward_mode_transposition_and_vmap(rng):
     def run(module, x, w):
         f = functools.partial(

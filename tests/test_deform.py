@@ -133,6 +133,23 @@ def test_errors(rng):
         f(x, kernel, offsets, mask[:1])
     with pytest.raises(ValueError, match="offset_groups=4 must divide the 6 channels"):
         f(x, kernel, np.zeros((2, 5, 4, 48), np.float32))
+    with pytest.raises(ValueError, match="got complex64"):
+        f(x, kernel, offsets * np.complex64(1j))
+    with pytest.raises(ValueError, match="1 to 3 spatial axes"):
+        deform_conv(*(np.ones(s) for s in [(1,) * 5, (1,) * 6, (1, 1, 1, 1, 4)]))
+    with pytest.raises(ValueError, match="Split its batch"):
+        jax.eval_shape(deform_conv, shaped(4, 2**29, 1), shaped(1, 1, 1), shaped(4, 2**29, 1))
+
+
+def test_overlapping_blocks_count_each_sample_once(rng):
+    x, kernel, dy = (abs(random(rng, s)) for s in [(102, 1), (2, 1, 2), (101, 2)])
+    offsets = np.full((101, 2), 0.25, np.float32)
+    step, whole = (
+        with_gradients(functools.partial(deform_conv, workspace=size)) for size in (512, None)
+    )
+    assert_close(step(x, kernel, offsets, dy), whole(x, kernel, offsets, dy))
+    np.testing.assert_array_equal(step(x * np.inf, kernel, offsets, dy)[2], np.inf)
+    np.testing.assert_array_equal(step(x, kernel, offsets, dy * np.inf)[2], np.inf)
 
 
 @pytest.mark.parametrize("case", node_cases("DeformConv"), ids=lambda case: case.name)

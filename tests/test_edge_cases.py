@@ -209,11 +209,27 @@ def test_narrow_floats_are_summed_wide_across_blocks(algorithm, groups):
     assert_close(middle, np.full(2, 1024 // groups), dtype="bfloat16")
 
 
-def test_overlapping_blocks_do_not_turn_infinity_into_nan():
-    """Seven windows in blocks of four share the fourth."""
-    x = np.ones((1, 8, 2), np.float32)
-    x[0, 3:5] = np.inf
-    grad = conv_kernel_grad(
-        x, np.ones((1, 7, 2), np.float32), (2,), algorithm="im2col", workspace=64
-    )
-    np.testing.assert_array_equal(grad, np.inf)
+@pytest.mark.parametrize(
+    ("algorithm", "taps", "stride"),
+    [
+        ("im2col", 2, 1),
+        ("im2col", 3, 2),
+        ("reshape", 2, 2),
+        ("planar", 3, 2),
+        ("depthwise", 2, 1),
+        ("grouped", 2, 1),
+        ("winograd", 2, 1),
+    ],
+)
+def test_overlapping_blocks_count_each_window_once(rng, algorithm, taps, stride):
+    """With a prime number of windows, the last block moves back over its neighbour."""
+    w = windows((100 * stride + taps,), (taps,), ((0, 0),), stride)
+    x, kernel, dy = (random(rng, s) for s in [(1, *w.size, 1), (taps, 1, 2), (1, 101, 2)])
+    options = {"stride": stride, "algorithm": algorithm, "workspace": 128 if stride > 1 else 256}
+    assert jaxconv.explain(x, kernel, **options).steps[2].blocks > 2
+    step = with_gradients(functools.partial(conv, **options))
+    assert_close(step(x, kernel, dy), reference.passes(x, kernel, dy, w))
+    if algorithm != "winograd":  # A window that is masked in one operand only would give 0 * inf.
+        infinite = functools.partial(np.full_like, fill_value=np.inf)
+        np.testing.assert_array_equal(step(infinite(x), kernel, abs(dy))[2], np.inf)
+        np.testing.assert_array_equal(step(abs(x), kernel, infinite(dy))[2], np.inf)

@@ -73,6 +73,13 @@ ERRORS = {
     "x must hold numbers, got PRNG keys": P(
         im2col, jax.random.split(jax.random.key(0), (5, 1)), (2,)
     ),
+    "y needs a position on every spatial axis": P(conv_transpose, Y[:, :0], KERNEL),
+    "kernel_size must have at least one spatial axis": P(im2col, X, ()),
+    "none of them empty, got (0, 2, 4, 6)": P(conv, X, KERNEL[:0]),
+    "cols has tap axes (2, 3)": P(col2im, np.ones((4, 6, 2, 3, 1)), (6, 7), (3, 2), flatten=False),
+    "dy must have the batch shape (2,)": P(conv_kernel_grad, X, Y[:1], (3, 2)),
+    "groups=3 must divide both the 4 input": P(conv_kernel_grad, X, Y, (3, 2), groups=3),
+    "there must be fewer than 2**31": P(conv, X, KERNEL, padding=2**15),
     "exact must be True or False": P(conv, X, KERNEL, exact=None),
     "dtype=uint8 cannot hold a mean": P(col2im, Y, (6, 7), (3, 2), reduce="mean", dtype="uint8"),
 }

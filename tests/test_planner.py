@@ -65,6 +65,44 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
     )
 
 
+@on_cpu
+@pytest.mark.parametrize(
+    ("size", "kernel", "options", "expected"),
+    [
+        # Too few features for a vector, then too few groups for the kernel gradient's loop.
+        ((20, 24), (3, 3, 1, 8), {"groups": 8}, "grouped grouped grouped"),
+        ((20, 24), (3, 3, 4, 16), {"groups": 4}, "grouped grouped im2col"),
+        # A filter's loop runs where it reads few channels, in contiguous rows.
+        ((20, 24), (3, 3, 3, 8), {}, "grouped planar im2col"),
+        ((20, 24), (3, 3, 6, 3), {}, "im2col grouped im2col"),
+        ((20, 24), (3, 3, 3, 8), {"stride": 2}, "im2col planar im2col"),
+        # Planes need few channels, and rows longer than that.
+        ((20, 24), (3, 3, 5, 32), {"stride": 2}, "im2col im2col im2col"),
+        ((20, 3), (3, 3, 4, 32), {"stride": 2}, "im2col im2col im2col"),
+    ],
+)
+def test_each_side_of_a_rule(size, kernel, options, expected):
+    x = shaped(2, *size, kernel[-2] * options.get("groups", 1))
+    assert [s.lowering for s in explain(x, shaped(*kernel), **options).steps] == expected.split()
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("x", "kernel", "dtype", "stride", "tried"),
+    [
+        ((9, 5), (3, 5, 4), "float32", 1, [True, True, True]),
+        ((9, 5), (3, 5, 4), "float32", 2, [True, False, True]),
+        ((9, 5), (3, 5, 4), "int8", 1, [False, False, False]),
+        ((3, 3, 3, 3, 5), (2, 2, 2, 2, 5, 4), "float32", 1, [False, False, False]),
+    ],
+)
+def test_autotune_tries_xla_only_where_it_may_win(monkeypatch, x, kernel, dtype, stride, tried):
+    monkeypatch.setattr(_autotune, "measure", lambda p, names: dict.fromkeys(names, 1))
+    operands = shaped(*x, dtype=dtype), shaped(*kernel, dtype=dtype)
+    plan = explain(*operands, stride=stride, algorithm="autotune")
+    assert ["xla" in step.seconds for step in plan.steps] == tried
+
+
 def test_columns_hold_the_narrower_side():
     def forward_gemm(size):
         return explain(shaped(size, 64), shaped(9, 64, 2), algorithm="im2col").steps[0].gemm
@@ -90,12 +128,16 @@ def test_narrow_operands_reach_the_gemm(dtype, result, name):
     assert dot.count(f"x{name}>") == 2
 
 
-def test_accelerators_get_one_block_and_no_tricks():
-    step = with_gradients(functools.partial(conv, padding="SAME"))
-    shapes = shaped(8, 56, 56, 64), shaped(3, 3, 64, 64), shaped(8, 56, 56, 64)
+@pytest.mark.parametrize(
+    ("kernel", "groups", "gemms"),
+    [((3, 3, 64, 64), 1, 3), ((3, 3, 64, 16), 1, 3), ((3, 3, 3, 8), 1, 3), ((3, 3, 1, 8), 8, 0)],
+)
+def test_accelerators_get_one_block_and_no_tricks(kernel, groups, gemms):
+    step = with_gradients(functools.partial(conv, padding="SAME", groups=groups, exact=False))
+    shapes = shaped(8, 56, 56, kernel[2] * groups), shaped(*kernel), shaped(8, 56, 56, kernel[3])
     text = jax.export.export(step, platforms=["cuda"])(*shapes).mlir_module()
-    assert text.count("stablehlo.dot_general") == 3
-    assert "stablehlo.while" not in text
+    assert text.count("stablehlo.dot_general") == gemms
+    assert text.count("stablehlo.while") == (0 if gemms else 1)  # Partial sums are a loop.
     assert "stablehlo.case" not in text
 
 

@@ -136,13 +136,28 @@ def test_memory_per_device_falls_with_the_devices():
             "halo of 3. Sizes that would work: 12",
         ),
         ((2, 16, 3), P(None, "a"), {}, "padding='SAME' with a multiple of 4"),
+        (
+            (2, 8, 3),
+            P(None, "a"),
+            {"padding": "SAME", "dilation": 2, "padding_mode": "reflect"},
+            "a shard of 2 cannot supply a halo of 2",
+        ),
         ((2, 16, 3), P("a"), {}, "multiples of 4"),
+        ((16, 3), P("a", None, None), {}, "has more entries than the input"),
         ((2, 16, 3), P(None, None, "a"), {}, "must leave the channels whole"),
     ],
 )
 def test_splits_that_cannot_work(shape, spec, options, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         sharded_conv(np.ones(shape), np.ones((3, 3, 2)), mesh=cpu_mesh(ROWS), spec=spec, **options)
+
+
+def test_meshes_and_specs_that_cannot_work():
+    f = functools.partial(sharded_conv, np.ones((16, 3)), np.ones((3, 3, 2)), padding="SAME")
+    with pytest.raises(ValueError, match="over at most one mesh axis"):
+        f(mesh=cpu_mesh(GRID), spec=P(("a", "b")))
+    with pytest.raises(TypeError, match="must be a Mesh and a PartitionSpec"):
+        f(mesh=cpu_mesh(GRID), spec=("a",))
 
 
 def test_two_processes_train_a_step():

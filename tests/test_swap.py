@@ -341,6 +341,14 @@ def test_options_are_passed_on_and_checked(operands):
     assert "stablehlo.while" in jax.jit(blocked).lower(*operands).as_text()
     with pytest.raises(ValueError, match="algorithm must be one of"):
         swap(layer, algorithm="fast")
+    with pytest.raises(TypeError, match="fn must be callable, got dict"):
+        swap({})
+
+
+def test_an_inner_program_is_rewritten_once_so_that_it_compiles_once(operands):
+    swapped = swap(NESTED["jit"])
+    first, second = (jax.make_jaxpr(lambda *a: swapped(*a))(*operands).eqns[-1] for _ in range(2))
+    assert first.params["jaxpr"] is second.params["jaxpr"]
 
 
 def test_unreachable_convolution_is_right_and_warned_of_once(operands):

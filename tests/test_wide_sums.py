@@ -131,6 +131,21 @@ def test_across_halos(custom_vjp):
     assert_zero(with_gradients(P(jaxconv.sharded_conv, **options))(y / 200, kernel, y)[1])
 
 
+def test_two_kinds_of_16_bit_float_meet_in_float32():
+    """The cotangent is beyond float16, and the kernel finer than bfloat16."""
+    kernel, dy = half(1025 / 2**20, 1, 1, 1), jnp.full((1, 1), 2**20, "bfloat16")
+    f = P(jaxconv.conv, preferred_element_type="bfloat16")
+    assert with_gradients(f)(half(0, 1, 1), kernel, dy)[1] == 1025
+
+
+def test_offsets_that_lanes_share():
+    def f(offsets, kernels):
+        return jax.vmap(lambda k: jaxconv.deform_conv(half([0, 400], 2, 1), k, offsets))(kernels)
+
+    dy = half([1, 0, -1, 0], 2, 2, 1)
+    assert_zero(with_gradients(f)(half([0.5, 0], 2, 1), half([200, 200], 2, 1, 1, 1), dy)[1])
+
+
 def test_the_gradient_of_a_bias():
     dy = half(np.repeat([400, -400], 1000), 1, 1, 2000)
     assert_zero(with_gradients(compat_torch.conv1d)(dy, KERNEL, half(0, 1), dy)[3])
