@@ -142,7 +142,9 @@ def test_a_frozen_kernel_under_scan_saves_no_inputs():
 
 def test_an_unused_result_adds_nothing_to_a_gradient():
     x, w = jnp.full((1, 5, 1), jnp.nan), jnp.ones((2, 1, 1))
-    assert (jax.grad(lambda w: jax.jit(lambda: (jaxconv.conv(x, w), w))()[1].sum())(w) == 1).all()
+    stop = jax.custom_vjp(lambda y: y)
+    stop.defvjp(lambda y: (y, None), lambda *_: (None,))
+    assert (jax.grad(lambda w: stop(jaxconv.conv(x, w)).sum() + w.sum())(w) == 1).all()
 
 
 @pytest.mark.parametrize("algorithm", ["auto", *(name for name in LOWERINGS if name != "xla")])

@@ -4,6 +4,7 @@ In bfloat16, 256 + 1 is 256. In float16, parts of 80,000 and -80,000 are infinit
 """
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -108,8 +109,20 @@ def test_across_a_sharded_batch(algorithm, axis_type):
     x, dy = jax.device_put((X, DY), NamedSharding(cpu_mesh({"a": 2}, axis_type), jax.P("a")))
     step = with_gradients(P(jaxconv.conv, algorithm=algorithm))
     assert_zero(step(x, KERNEL, dy)[2])
-    text = jax.export.export(step, platforms=["cuda"])(x, KERNEL, dy).mlir_module()
-    assert "-> tensor<1x1x1xf32>" in text
+    # Devices add what their products return, so the kernel's gradient must come out wide.
+    for platform in ("cpu", "cuda"):
+        grad = jax.jit(P(jaxconv.conv_kernel_grad, kernel_size=(1,), algorithm=algorithm))
+        text = jax.export.export(grad, platforms=[platform])(x, dy).mlir_module()
+        assert set(re.findall(r"(?:dot_general|convolution).* -> tensor<\S*x(\w+)>", text)) == {
+            "f32"
+        }
+
+
+@pytest.mark.parametrize(("platform", "dtype"), [("cpu", "float16"), ("cuda", "float32")])
+def test_xla_gets_float32_unless_it_would_widen_by_itself(platform, dtype):
+    f = jax.jit(P(jaxconv.conv, algorithm="xla", preferred_element_type="float16"))
+    text = jax.export.export(f, platforms=[platform])(X.astype(dtype), KERNEL).mlir_module()
+    assert re.search(r"convolution.* -> tensor<2x100x1xf32>", text)
 
 
 @either_rule
