@@ -51,7 +51,7 @@ class Problem:
     lanes: int = 0
     # Roles that may arrive as float32 but hold values of a narrower type. See `_widening`.
     widened: frozenset[tuple[str, np.dtype]] = frozenset()
-    summed_across_devices: frozenset[str] = frozenset()  # Those whose gradients are.
+    summed_across_devices: frozenset[str] = frozenset()  # Those of them whose gradient is partial.
     # The rest is known only when the program is lowered.
     batch: int = 1
     operand_dtype: np.dtype = _dtypes.FLOAT32

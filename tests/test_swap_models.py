@@ -146,6 +146,18 @@ def test_linen_trains_alike(batches):
     assert_trains_alike(loss, params, (variables, jax.random.key(1)), batches)
 
 
+def test_a_swapped_method_of_a_linen_module(batches):
+    class Swapped(nn.Module):
+        @swap
+        @nn.compact
+        def __call__(self, x):
+            return nn.Conv(2, (3, 2), name="layer")(x)
+
+    variables = Swapped().init(jax.random.key(0), batches[0])
+    plain = functools.partial(nn.Conv(2, (3, 2)).apply, {"params": variables["params"]["layer"]})
+    assert_same_without_xla(plain, functools.partial(Swapped().apply, variables), batches[0])
+
+
 def test_haiku_trains_alike(batches):
     @hk.transform_with_state
     def model(x):

@@ -66,6 +66,8 @@ class Swapped(Generic[_Args, _Result]):
     def around(cls, fn: Any, interceptor: Interceptor) -> "Swapped[_Args, _Result]":
         swapped = cls(_as_pytree(fn), interceptor)
         functools.update_wrapper(swapped, fn, updated=())
+        if isinstance(fn, types.FunctionType):  # Decorators such as `nn.compact` leave marks.
+            swapped.__dict__ = vars(fn) | vars(swapped)
         return swapped
 
     def __call__(self, /, *args: _Args.args, **kwargs: _Args.kwargs) -> _Result:

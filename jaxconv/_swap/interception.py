@@ -124,12 +124,10 @@ class Interceptor:
                 (call,) = jax.make_jaxpr(ours)(*site.types).eqns
                 return eqn.replace(primitive=call.primitive, params=call.params)
             find = functools.partial(self._params, eqn.primitive, site)
-            params = (
-                _in_shard_map(find, eqn.params) if eqn.primitive.name == "shard_map" else find()
-            )
-        return (
-            eqn if _identical(params.values(), eqn.params.values()) else eqn.replace(params=params)
-        )
+            mapped = eqn.primitive.name == "shard_map"
+            params = _in_shard_map(find, eqn.params) if mapped else find()
+        unchanged = _identical(params.values(), eqn.params.values())
+        return eqn if unchanged else eqn.replace(params=params)
 
 
 def _in_shard_map(compute: Callable[[], Any], params: dict[str, Any]) -> Any:
