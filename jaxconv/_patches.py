@@ -45,7 +45,7 @@ def im2col(
     like a plain reshape of that layout's ungrouped kernel.
 
     Args:
-        x: `(*batch, *S, C)`, or channels first `(*batch, C, *S)`, of any dtype.
+        x: `(*batch, *S, C)`, or channels first `(*batch, C, *S)`, of any numeric dtype.
         kernel_size: `K`, a sequence with one size per spatial axis.
         fill_value: A scalar that stands in for zero padding, such as `-inf` for a max pool. It
             has no gradient. One that `dtype` cannot hold is refused, unless it is traced.
