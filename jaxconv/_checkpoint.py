@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import Offloadable, Recompute
 from jax.extend.core import JaxprEqn
 
+from jaxconv._geometry import channels_last_numbers
 from jaxconv._problem import PASSES, Op, Problem
 
 
@@ -59,7 +60,7 @@ def _offload(eqn: JaxprEqn, route: Offloadable) -> tuple[JaxprEqn, JaxprEqn]:
 def _as_lax_params(p: Problem) -> dict[str, Any]:
     """The layer in lax's words, for policies that look further than the primitive."""
     g = p.geometry
-    image, ones = (0, g.rank + 1, *range(1, g.rank + 1)), (1,) * g.rank
+    ones = (1,) * g.rank
     transposed = p.op is Op.INPUT_GRAD
     window = g.reversed() if transposed else g
     return {
@@ -67,9 +68,7 @@ def _as_lax_params(p: Problem) -> dict[str, Any]:
         "padding": tuple(zip(window.low, window.high)),
         "lhs_dilation": g.stride if transposed else ones,
         "rhs_dilation": g.dilation,
-        "dimension_numbers": lax.ConvDimensionNumbers(
-            image, (g.rank + 1, g.rank, *range(g.rank)), image
-        ),
+        "dimension_numbers": channels_last_numbers(g.rank),
         "feature_group_count": p.groups,
         "batch_group_count": 1,
         "precision": p.precision,

@@ -24,6 +24,12 @@ def spans(kernel: Shape, dilation: Shape) -> Shape:
     return tuple((k - 1) * d + 1 for k, d in zip(kernel, dilation))
 
 
+def channels_last_numbers(rank: int) -> jax.lax.ConvDimensionNumbers:
+    """Our layout in lax's words: `(N, *S, C)` for both images, and `(*K, C, O)` for the kernel."""
+    image = (0, rank + 1, *range(1, rank + 1))
+    return jax.lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)
+
+
 @dataclasses.dataclass(frozen=True)
 class Geometry:
     """Windows over an input of spatial shape `size`. Each field has one entry per axis.

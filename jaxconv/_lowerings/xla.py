@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxconv import _dtypes
 from jaxconv._blocks import Blocks
-from jaxconv._geometry import Geometry, Shape
+from jaxconv._geometry import Geometry, channels_last_numbers
 from jaxconv._lowerings import _shared
 from jaxconv._padding import crop, pad_zeros
 from jaxconv._problem import Problem
@@ -15,13 +15,12 @@ from jaxconv._problem import Problem
 
 def forward(x: Array, kernel: Array, p: Problem) -> Array:
     g, (before, padding) = p.geometry, _padding(p.geometry)
-    image, weights = _specs(g)
     window = (_stride(g), padding, None, g.dilation)
     return _convolve(
         pad_zeros(x, before),
         kernel,
         window,
-        (image, weights, image),
+        channels_last_numbers(g.rank),
         p,
         feature_group_count=p.groups,
     )
@@ -29,19 +28,21 @@ def forward(x: Array, kernel: Array, p: Problem) -> Array:
 
 def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
     g, (before, padding) = p.geometry, _padding(p.geometry)
-    image, weights = _specs(g)
     padding = [(span - 1 - lo, span - 1 - hi) for span, (lo, hi) in zip(g.span, padding)]
     window = ((1,) * g.rank, padding, _stride(g), g.dilation)
     kernel = _shared.mirrored_kernel(kernel, p)
     return crop(
-        _convolve(dy, kernel, window, (image, weights, image), p, feature_group_count=p.groups),
+        _convolve(
+            dy, kernel, window, channels_last_numbers(g.rank), p, feature_group_count=p.groups
+        ),
         before,
     )
 
 
 def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
     g, (before, padding) = p.geometry, _padding(p.geometry)
-    image, weights = ((second, first, *spatial) for first, second, *spatial in _specs(g))
+    numbers = channels_last_numbers(g.rank)
+    image, weights, _ = ((second, first, *spatial) for first, second, *spatial in numbers)
     window = (g.dilation, padding, None, _stride(g))
     return _convolve(
         pad_zeros(x, before), dy, window, (image, image, weights), p, batch_group_count=p.groups
@@ -65,11 +66,6 @@ def _padding(g: Geometry) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]
 
 def _stride(g: Geometry) -> list[int]:
     return [s if n > 1 else 1 for s, n in zip(g.stride, g.out)]
-
-
-def _specs(g: Geometry) -> tuple[Shape, Shape]:
-    """lax's dimension numbers for an image and a kernel."""
-    return (0, g.rank + 1, *range(1, g.rank + 1)), (g.rank + 1, g.rank, *range(g.rank))
 
 
 def _convolve(a: Array, b: Array, window: Any, specs: Any, p: Problem, **groups: Any) -> Array:

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv import _dtypes, _general
 from jaxconv._describe import Planning
-from jaxconv._geometry import Shape, spans
+from jaxconv._geometry import Shape, channels_last_numbers, spans
 from jaxconv._options import choice, integer, padding_pairs, per_axis
 from jaxconv._patches import im2col
 
@@ -86,9 +86,15 @@ def conv(
 ) -> Array:
     """`jax.lax.conv`, which is channels first."""
     window = (window_strides, padding, None, None)
-    planning = Planning.parse(algorithm, workspace, exact)._asdict()
     return conv_with_general_padding(
-        lhs, rhs, *window, precision, preferred_element_type, **planning
+        lhs,
+        rhs,
+        *window,
+        precision,
+        preferred_element_type,
+        algorithm=algorithm,
+        workspace=workspace,
+        exact=exact,
     )
 
 
@@ -114,7 +120,9 @@ def conv_with_general_padding(
         *window,
         precision=precision,
         preferred_element_type=preferred_element_type,
-        **Planning.parse(algorithm, workspace, exact)._asdict(),
+        algorithm=algorithm,
+        workspace=workspace,
+        exact=exact,
     )
 
 
@@ -137,10 +145,7 @@ def conv_transpose(
     """`jax.lax.conv_transpose`. By default it is not the transpose of a convolution by `rhs`."""
     rank = lhs.ndim - 2
     if dimension_numbers is None:
-        image = (0, rank + 1, *range(1, rank + 1))
-        dimension_numbers = jax.lax.ConvDimensionNumbers(
-            image, (rank + 1, rank, *range(rank)), image
-        )
+        dimension_numbers = channels_last_numbers(rank)
     numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
     strides, padding, rhs_dilation = map(_general.listed, (strides, padding, rhs_dilation))
     strides = per_axis("strides", strides, rank, 1)

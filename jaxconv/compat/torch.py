@@ -103,8 +103,16 @@ def _conv(rank: int) -> Callable[..., Array]:
             window["padding"] = choice("padding", padding, ("same", "valid"))
         if window["padding"] == "same" and max(window["stride"]) > 1:
             raise ValueError(f"padding='same' needs stride 1, as in PyTorch, got {stride}.")
-        planning = Planning.parse(algorithm, workspace, exact)._asdict()
-        y = conv(input, weight, groups=groups, **window, **planning, **_OPTIONS)
+        y = conv(
+            input,
+            weight,
+            groups=groups,
+            **window,
+            algorithm=algorithm,
+            workspace=workspace,
+            exact=exact,
+            **_OPTIONS,
+        )
         return _add_bias(y, bias, rank)
 
     return _named(function, f"conv{rank}d")
@@ -140,8 +148,16 @@ def _conv_transpose(rank: int) -> Callable[..., Array]:
         size = [(n - 1) * s + span - sum(pair) for n, s, span, pair in axes]
         if min(size) == 0:  # Ours refuses to crop everything, unless the size is named.
             window["output_shape"] = size
-        planning = Planning.parse(algorithm, workspace, exact)._asdict()
-        y = conv_transpose(input, weight, groups=groups, **window, **planning, **_OPTIONS)
+        y = conv_transpose(
+            input,
+            weight,
+            groups=groups,
+            **window,
+            algorithm=algorithm,
+            workspace=workspace,
+            exact=exact,
+            **_OPTIONS,
+        )
         return _add_bias(y, bias, rank)
 
     return _named(function, f"conv_transpose{rank}d")
