@@ -85,8 +85,17 @@ def by_lax(layer, layout="channels_last", **options):
     if layer.op == "conv":
         options |= {"window_strides": layer.stride, "feature_group_count": layer.groups}
         return functools.partial(lax.conv_general_dilated, padding=layer.padding, **options)
-    if layer.groups != 1:
-        raise SystemExit(f"{layer.name}: lax.conv_transpose has no groups.")
+    if layer.groups != 1:  # lax.conv_transpose has none, so JAX transposes the forward layer.
+        options |= {"window_strides": layer.stride, "feature_group_count": layer.groups}
+        forward = functools.partial(lax.conv_general_dilated, padding=layer.padding, **options)
+
+        def transposed(y, kernel):
+            sizes = [*layer.output]
+            sizes.insert(len(sizes) if layout == "channels_last" else 0, layer.c_out)
+            x = jax.ShapeDtypeStruct((len(y), *sizes), y.dtype)
+            return jax.linear_transpose(lambda x: forward(x, kernel), x)(y)[0]
+
+        return transposed
     axes = zip(layer.kernel, layer.dilation, layer.padding, layer.output_padding)
     padding = [((k - 1) * d - lo, (k - 1) * d - hi + extra) for k, d, (lo, hi), extra in axes]
     return functools.partial(

@@ -15,7 +15,7 @@ MODES = ("forward", "train")
 LOOSE = "exact=False"
 
 
-def measure(layer, algorithm="auto", torch=None, rounds=5):
+def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1):
     """Milliseconds, as `{mode: {library: time}}`."""
     arrays = layer.arrays()
     functions = {
@@ -35,7 +35,7 @@ def measure(layer, algorithm="auto", torch=None, rounds=5):
         results = {name: call() for name, call in racing.items()}
         timing.check_agreement(f"{layer.name}, {mode}", results, timing.float32_tolerance())
         del results
-        times = timing.race(racing, rounds)
+        times = timing.race(racing, rounds, turn)
         times.setdefault(LOOSE, times["jaxconv"])
         result[mode] = {name: times.pop(name) for name in ("jaxconv", LOOSE, "lax")}
         if times:
