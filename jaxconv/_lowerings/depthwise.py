@@ -5,63 +5,65 @@ repeated to match the output's, which keeps it long.
 """
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxconv._blocks import Blocks, Index, materialize, read, sum_terms, unravel
-from jaxconv._gather import sum_over_windows, take_pixels, take_rows, tap_reader
-from jaxconv._geometry import Geometry
-from jaxconv._lowerings import _partial_sums
-from jaxconv._problem import Problem
-
-schedule = _partial_sums.schedule
-
-
-def forward(x: Array, kernel: Array, p: Problem) -> Array:
-    return _correlate(_repeat_channels(x, p), _weights(kernel, p), p.geometry, p.dtype, p)
+from jaxconv._arrays import partial_sums
+from jaxconv._arrays.blocks import Block, Blocks
+from jaxconv._arrays.gather import take_pixels, take_rows, tap_reader
+from jaxconv._arrays.loops import Index, materialize, read, sum_terms, unravel
+from jaxconv._arrays.overlap_add import sum_over_windows
+from jaxconv._arrays.schedule import Schedule, running_total_bytes, wide_bytes
+from jaxconv._lowerings.interface import Lowering
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.problem import Op, Problem, Task
 
 
-def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
+def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+    x, weights = _repeat_channels(x, p), _weights(kernel, p)
+    return materialize(lambda: _correlate(x, weights, p.geometry, p).astype(p.dtype), p.target)
+
+
+def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     g, weights = p.geometry, _weights(kernel, p)
     dtype = p.dtype if p.group_features == 1 else p.accumulator
-    if g.unit_stride:
-        dx = _correlate(dy, weights[::-1], g.reversed(), dtype, p)
-    else:
-        dx = materialize(lambda: _spread(dy, weights, p).astype(dtype), p.on_cpu)
+
+    def per_feature() -> Array:
+        if g.unit_stride and all(a.kernel <= a.out for a in g.axes):
+            return _correlate(dy, weights[::-1], g.mirrored(), p).astype(dtype)
+        return _spread(dy, weights, p).astype(dtype)
+
+    dx = materialize(per_feature, p.target)
     return dx.reshape(*dx.shape[:-1], p.channels, p.group_features).sum(-1, dtype)
 
 
-def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
-    return _partial_sums.kernel_grad(_repeat_channels(x, p), dy, jnp.multiply, p)
+def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
+    return partial_sums.kernel_grad(_repeat_channels(x, p), dy, jnp.multiply, p, blocks)
 
 
-def _weights(kernel: Array, p: Problem) -> Array:
+def _weights(kernel: Array, p: Task) -> Array:
     return kernel.reshape(-1, p.features).astype(p.accumulator)
 
 
-def _repeat_channels(x: Array, p: Problem) -> Array:
+def _repeat_channels(x: Array, p: Task) -> Array:
     if p.group_features == 1:
         return x
-    return materialize(lambda: jnp.repeat(x, p.group_features, -1), p.on_cpu)
+    return materialize(lambda: jnp.repeat(x, p.group_features, -1), p.target)
 
 
-def _correlate(x: Array, weights: Array, g: Geometry, dtype: np.dtype, p: Problem) -> Array:
-    def compute() -> Array:
-        read_tap = tap_reader(x, g, Blocks.whole((p.batch, *g.out))[0].coordinates())
+def _correlate(x: Array, weights: Array, g: Geometry, p: Task) -> Array:
+    read_tap = tap_reader(x, g, Block.whole((p.batch, *g.out)).coordinates())
 
-        def term(tap: Index) -> Array:
-            pixels = read_tap(unravel(tap, g.kernel)).astype(p.accumulator)
-            return lax.mul(pixels, lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim))
+    def term(tap: Index) -> Array:
+        pixels = read_tap(unravel(tap, g.kernel)).astype(p.accumulator)
+        return lax.mul(pixels, lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim))
 
-        return sum_terms(g.taps, term).astype(dtype)
-
-    return materialize(compute, p.on_cpu)
+    return sum_terms(g.taps, term)
 
 
-def _spread(dy: Array, weights: Array, p: Problem) -> Array:
-    """The strided transpose of `_correlate`. It visits only the taps that can reach a pixel."""
+def _spread(dy: Array, weights: Array, p: Task) -> Array:
+    """The transpose of `_correlate`. It visits only the taps that can reach a pixel."""
     g = p.geometry
-    example, *pixels = Blocks.whole((p.batch, *g.size))[0].coordinates()
+    example, *pixels = Block.whole((p.batch, *g.size)).coordinates()
 
     def term(window: list[Array], tap: Index, covered: Array) -> Array:
         values = take_pixels(dy, [example, *window], covered).astype(p.accumulator)
@@ -72,7 +74,22 @@ def _spread(dy: Array, weights: Array, p: Problem) -> Array:
     return sum_over_windows(g, g.out, [i + lo for i, lo in zip(pixels, g.low)], term)
 
 
-def obstacle(p: Problem) -> str | None:
+def _schedule(p: Task) -> Schedule:
+    """Only the kernel gradient has blocks. The other two passes are one fused loop each."""
+    repeated = p.group_features * wide_bytes(p, "x") if p.group_features > 1 else 0
+    if p.op is Op.KERNEL_GRAD:
+        return partial_sums.schedule(p).replace(copies=repeated)
+    return Schedule.at_once(p, repeated + running_total_bytes(p, p.geometry.taps))
+
+
+def _obstacle(p: Problem) -> str | None:
     if p.group_channels != 1:
         return f"it needs one channel per group, but {p.channels} channels are in {p.groups} groups"
     return None
+
+
+LOWERING = Lowering(
+    {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
+    _schedule,
+    _obstacle,
+)

@@ -2,88 +2,92 @@
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxconv._blocks import Block, materialize
-from jaxconv._gather import overlap_add_blocks, window_reader
-from jaxconv._lowerings import _shared
-from jaxconv._problem import Op, Problem
+from jaxconv._arrays import gemm
+from jaxconv._arrays.blocks import Block, Blocks
+from jaxconv._arrays.gather import copies_runs, window_reader
+from jaxconv._arrays.loops import materialize
+from jaxconv._arrays.overlap_add import overlap_add, overlap_add_blocks
+from jaxconv._arrays.schedule import Schedule, column_schedule, padded_bytes, wide_bytes
+from jaxconv._lowerings.interface import Lowering
+from jaxconv._spec.problem import PASSES, Op, Task
 
 
-def forward(x: Array, kernel: Array, p: Problem) -> Array:
+def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     """y = im2col(x) @ W"""
-    if _shared.mirrors(p):
-        return input_grad(x, _shared.mirrored_kernel(kernel, p), p.mirrored())
     columns = _columns_of(x, p)
-
-    def compute(block: Block) -> Array:
-        return _shared.columns_times_kernel(columns(block), kernel, p)
-
-    return schedule(p).blocks.map(compute, (p.features,), p.dtype)
+    return blocks.map(
+        lambda block: gemm.columns_times_kernel(columns(block), kernel, p), (p.features,), p.dtype
+    )
 
 
-def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
+def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     """dx = col2im(dy @ W.T)"""
-    if _shared.mirrors(p):
-        return forward(dy, _shared.mirrored_kernel(kernel, p), p.mirrored())
-
-    def columns(block: Block) -> Array:
-        return _shared.dy_times_kernel(block.read(dy), kernel, p)
-
-    blocks = schedule(p).blocks
-    return overlap_add_blocks(columns, p.geometry, blocks, p.channels, p.accumulator, p.on_cpu)
+    return overlap_add_blocks(
+        lambda block: gemm.dy_times_kernel(block.read(dy), kernel, p), blocks, p
+    )
 
 
-def kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
+def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     """dW = im2col(x).T @ dy"""
-    if _shared.mirrors(p):
-        return _mirrored_kernel_grad(x, dy, p)
-    return _columns_times_dy(x, lambda block: block.read(dy), p)
+    return gemm.sum_columns_times_dy(_columns_of(x, p), lambda block: block.read(dy), blocks, p)
 
 
-def _columns_times_dy(x: Array, rows_of: Callable[[Block], Array], p: Problem) -> Array:
-    blocks = _shared.column_schedule(p).blocks
-    return _shared.sum_columns_times_dy(_columns_of(x, p), rows_of, blocks, p)
+def im2col(x: Array, p: Task, blocks: Blocks) -> Array:
+    columns = _columns_of(x, p)(blocks.block(0))
+    return columns.reshape(p.batch, -1, p.geometry.taps).swapaxes(1, 2) if p.taps_first else columns
 
 
-def _mirrored_kernel_grad(x: Array, dy: Array, p: Problem) -> Array:
-    """From columns of `dy`. Every tap then meets every pixel, with a zero if it does not read it.
-
-    That spreads a NaN or an infinity. So the rare call that has one starts again without them, and
-    takes the taps that do read them from columns of `x`. The other taps keep their bits.
-    """
-
-    def mirrored(pixels_of: Callable[[Block], Array]) -> Array:
-        return _shared.mirrored_kernel(_columns_times_dy(dy, pixels_of, p.mirrored()), p.mirrored())
-
-    def finite_pixels(block: Block) -> Array:
-        pixels = block.read(x)
-        return jnp.where(jnp.isfinite(pixels), pixels, jnp.zeros((), x.dtype))
-
-    def again() -> Array:
-        direct = _columns_times_dy(x, lambda block: block.read(dy), p).reshape(grad.shape)
-        return jnp.where(jnp.isfinite(direct), mirrored(finite_pixels), direct)
-
-    grad = mirrored(lambda block: block.read(x))
-    return lax.cond(jnp.isfinite(grad).all(), lambda: grad, again)
+def col2im(columns: Array, p: Task, blocks: Blocks) -> Array:
+    g = p.geometry
+    if p.taps_first:
+        columns = columns.reshape(p.batch, g.taps, -1).swapaxes(1, 2)
+    rows = columns.reshape(p.batch, *g.out, g.taps, p.channels)
+    return materialize(
+        lambda: overlap_add(rows, g, g.low, g.size, p.accumulator).astype(p.dtype), p.target
+    )
 
 
-def _columns_of(x: Array, p: Problem) -> Callable[[Block], Array]:
-    gather = window_reader(x, p.geometry, p.on_cpu)
+def _columns_of(x: Array, p: Task) -> Callable[[Block], Array]:
+    gather = window_reader(x, p)
 
-    def columns(block: Block) -> Array:
-        summed = p.op is Op.KERNEL_GRAD
-        return materialize(
-            lambda: block.fresh(gather(block)) if summed else gather(block), p.on_cpu
-        )
+    def copy(block: Block) -> Array:
+        return block.zero_repeats(gather(block)) if p.op is Op.KERNEL_GRAD else gather(block)
 
-    return columns
+    return lambda block: materialize(lambda: copy(block), p.target)
 
 
-def schedule(p: Problem) -> _shared.Schedule:
-    return _shared.column_schedule(p.mirrored() if _shared.mirrors(p) else p)
+def _schedule(p: Task) -> Schedule:
+    copies = padded_bytes(p) if p.result_role != "x" and copies_runs(p) else 0
+    if p.op not in PASSES:
+        return Schedule.at_once(p, copies + p.taps_first * p.nbytes("columns"))
+    schedule = column_schedule(p)
+    summed_in_place = p.op is Op.INPUT_GRAD and schedule.blocks.size[1:] != p.geometry.out
+    if summed_in_place and p.dtype != p.accumulator:
+        copies += wide_bytes(p, "x")
+    return schedule.replace(copies=copies)
 
 
-def obstacle(p: Problem) -> str | None:
-    return None
+def _mirrored(p: Task) -> bool:
+    """The mirror image's columns hold the features instead of the channels."""
+    # It has a window per input position, which is waste where the output is much smaller.
+    if p.geometry.pixels > 2 * p.geometry.windows:
+        return False
+    # The input gradient trades col2im for a cheaper gather, and the forward pass the reverse.
+    narrower = {Op.INPUT_GRAD: 1, Op.KERNEL_GRAD: 2, Op.FORWARD: 4}[p.op]
+    return narrower * p.features <= p.channels
+
+
+LOWERING = Lowering(
+    {
+        Op.FORWARD: forward,
+        Op.INPUT_GRAD: input_grad,
+        Op.KERNEL_GRAD: kernel_grad,
+        Op.IM2COL: im2col,
+        Op.COL2IM: col2im,
+    },
+    _schedule,
+    one_group_at_a_time=gemm.loops_over_groups,
+    mirrored=_mirrored,
+)

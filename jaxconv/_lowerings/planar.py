@@ -1,64 +1,75 @@
-"""col2im onto few channels (stems, RGB outputs), from columns stored tap by tap.
+"""Columns stored tap by tap, so that every copy and sum runs over a long row of positions.
 
-Columns are `(channels * taps, positions)`, so every sum runs over a long row of positions. A pass
-with no col2im gains nothing by that, and runs as in `im2col`.
+That is the order of channels-first `im2col`, and the fast one for col2im onto few channels (stems,
+RGB outputs).
 """
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconv import _planar
-from jaxconv._blocks import Block, Blocks, read, write
-from jaxconv._lowerings import _shared, im2col
-from jaxconv._padding import crop
-from jaxconv._problem import Op, Problem
+from jaxconv._arrays import gemm, planes
+from jaxconv._arrays.blocks import Block, Blocks
+from jaxconv._arrays.loops import read, write
+from jaxconv._arrays.padding import crop, pad_zeros
+from jaxconv._arrays.schedule import Schedule, column_schedule
+from jaxconv._lowerings.interface import Lowering
+from jaxconv._spec.problem import Op, Task
+from jaxconv._spec.sizes import known
 
 Margins = list[tuple[int, int]]
 
-kernel_grad = im2col.kernel_grad
+
+def im2col(x: Array, p: Task, blocks: Blocks) -> Array:
+    g = p.geometry
+    return planes.unfold(pad_zeros(x[..., 0], planes.margins(g)), g, p.target)
 
 
-def forward(x: Array, kernel: Array, p: Problem) -> Array:
-    if _shared.mirrors(p):
-        return input_grad(x, _shared.mirrored_kernel(kernel, p), p.mirrored())
-    return im2col.forward(x, kernel, p)
+def col2im(columns: Array, p: Task, blocks: Blocks) -> Array:
+    g = p.geometry
+    columns = columns.reshape(p.batch, *g.kernel, 1, *g.out)
+    return crop(planes.fold(columns, g, p.accumulator, p.target), planes.margins(g), 2)
 
 
-def input_grad(dy: Array, kernel: Array, p: Problem) -> Array:
-    g, blocks = p.geometry, schedule(p).blocks
+def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+    g = p.geometry
     weights = kernel.reshape(-1, p.channels, p.features).swapaxes(0, 1).reshape(-1, p.features)
     once, per_block = _margins(p, blocks)
 
     def add(block: Block, image: Array) -> Array:
-        columns = _shared.einsum("ko,mo->km", weights, block.read(dy).reshape(-1, p.features), p)
-        columns = block.fresh(columns.reshape(p.channels, *g.kernel, *block.size), g.rank + 1)
-        part = crop(_planar.fold(columns, g, p.accumulator, p.on_cpu), per_block, 2)
+        columns = gemm.einsum("ko,mo->km", weights, block.read(dy).reshape(-1, p.features), p)
+        columns = block.zero_repeats(
+            columns.reshape(p.channels, *g.kernel, *block.size), g.rank + 1
+        )
+        part = crop(planes.fold(columns, g, p.accumulator, p.target), per_block, 2)
         start = [0, *(i * s for i, s in zip(block.start, (1, *g.stride)))]
         return write(image, start, read(image, start, part.shape) + part)
 
     size = [n + lo + hi for n, (lo, hi) in zip(g.size, once)]
     # Transposed once, after the loop. Inside it, XLA would transpose the whole image per block.
-    planes = blocks.fold(add, jnp.zeros((p.channels, p.batch, *size), p.accumulator))
-    return jnp.moveaxis(crop(planes, once, 2), 0, -1)
+    total = blocks.fold(add, jnp.zeros((p.channels, p.batch, *size), p.accumulator))
+    return jnp.moveaxis(crop(total, once, 2), 0, -1)
 
 
-def _margins(p: Problem, blocks: Blocks) -> tuple[Margins, Margins]:
+def _margins(p: Task, blocks: Blocks) -> tuple[Margins, Margins]:
     """The padding of the axes that blocks split, cropped once, and of the rest, per block."""
-    axes = list(zip(_planar.margins(p.geometry), blocks.counts[1:]))
+    axes = list(zip(planes.margins(p.geometry), blocks.counts[1:]))
     return [m if n > 1 else (0, 0) for m, n in axes], [(0, 0) if n > 1 else m for m, n in axes]
 
 
-def as_input_grad(p: Problem) -> Problem | None:
-    """The input gradient that computes `p`, if one does. Only that has a col2im."""
-    if p.op is Op.FORWARD and _shared.mirrors(p):
-        return p.mirrored()
-    return p if p.op is Op.INPUT_GRAD else None
+def _schedule(p: Task) -> Schedule:
+    g, size = p.geometry, p.channels * p.accumulator.itemsize
+    if p.op is not Op.INPUT_GRAD:
+        return Schedule.at_once(p, p.known_batch * planes.held(g, g.out) * size)
+    schedule = column_schedule(p)
+    examples, *windows = schedule.blocks.size
+    held = p.known_batch * g.reach + known(examples) * planes.held(g, tuple(windows))
+    count, rows, width, depth = schedule.gemm or ()
+    return schedule.replace(copies=held * size, gemm=(count, depth, width, rows))
 
 
-def schedule(p: Problem) -> _shared.Schedule:
-    gradient = as_input_grad(p)
-    return _shared.column_schedule(gradient) if gradient else im2col.schedule(p)
-
-
-def obstacle(p: Problem) -> str | None:
-    return _planar.obstacle(p.geometry)
+LOWERING = Lowering(
+    {Op.INPUT_GRAD: input_grad, Op.IM2COL: im2col, Op.COL2IM: col2im},
+    _schedule,
+    lambda p: planes.obstacle(p.geometry),
+    one_group_at_a_time=lambda p: True,
+)

@@ -6,7 +6,8 @@
 (2, 4, 5, 5)
 
 Arguments, defaults and results are lax's, and so is support for every transformation, forward mode
-included. `algorithm`, `workspace` and `exact` are those of `jaxconv.conv`.
+included. `algorithm`, `workspace` and `exact` are those of `jaxconv.conv`. Under `jax.export`, a
+call with symbolic lengths or channels goes to lax.
 """
 
 import math
@@ -18,11 +19,15 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv import _dtypes, _general
-from jaxconv._describe import Planning
-from jaxconv._geometry import Shape, channels_last_numbers, spans
-from jaxconv._options import choice, integer, padding_pairs, per_axis
-from jaxconv._patches import im2col
+from jaxconv._ops.arguments import Compute, Planning
+from jaxconv._ops.options import choice, integer, padding_pairs, per_axis
+from jaxconv._ops.patches import im2col
+from jaxconv._spec import dtypes
+from jaxconv._spec.axis import mirrored_padding, spans
+from jaxconv._spec.geometry import channels_last_numbers
+from jaxconv._spec.sizes import Shape, is_symbolic
+from jaxconv.compat import _translation
+from jaxconv.compat._windows import Windows, listed
 
 __all__ = [
     "conv",
@@ -57,19 +62,22 @@ def conv_general_dilated(
 ) -> Array:
     """`jax.lax.conv_general_dilated`. Flax's `Conv` layers take it as `conv_general_dilated=`."""
     numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
-    size, kernel = _spatial(lhs.shape, numbers.lhs_spec), _spatial(rhs.shape, numbers.rhs_spec)
-    result = _general.convolve(
-        lhs,
-        rhs,
-        _general.Windows.parse(size, kernel, window_strides, padding, lhs_dilation, rhs_dilation),
-        numbers,
-        integer("feature_group_count", feature_group_count, 1),
-        integer("batch_group_count", batch_group_count, 1),
-        _precision(precision),
-        preferred_element_type,
-        Planning.parse(algorithm, workspace, exact),
-    )
-    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+    counts = {"feature_group_count": feature_group_count, "batch_group_count": batch_group_count}
+    groups, batch_groups = (integer(name, count, 1) for name, count in counts.items())
+    planning = Planning.parse(algorithm, workspace, exact)
+    compute = Compute(groups, _precision(precision), preferred_element_type, planning)
+    window = (window_strides, listed(padding), lhs_dilation, rhs_dilation)
+    if not _translation.has_symbolic_windows(lhs.shape, rhs.shape, numbers):
+        size, kernel = _spatial(lhs.shape, numbers.lhs_spec), _spatial(rhs.shape, numbers.rhs_spec)
+        call = _translation.Call(
+            Windows.parse(size, kernel, *window), numbers, batch_groups, compute
+        )
+        if _translation.takes_channels(lhs.shape, call):
+            result = _translation.convolve(lhs, rhs, call)
+            return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+    # A plan needs the sizes that `jax.export` has left open.
+    types = (precision, preferred_element_type, out_sharding)
+    return jax.lax.conv_general_dilated(lhs, rhs, *window, numbers, groups, batch_groups, *types)
 
 
 def conv(
@@ -147,7 +155,7 @@ def conv_transpose(
     if dimension_numbers is None:
         dimension_numbers = channels_last_numbers(rank)
     numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
-    strides, padding, rhs_dilation = map(_general.listed, (strides, padding, rhs_dilation))
+    strides, padding, rhs_dilation = map(listed, (strides, padding, rhs_dilation))
     strides = per_axis("strides", strides, rank, 1)
     dilation = per_axis("rhs_dilation", 1 if rhs_dilation is None else rhs_dilation, rank, 1)
     extents = spans(_spatial(rhs.shape, numbers.rhs_spec), dilation)
@@ -157,8 +165,7 @@ def conv_transpose(
             name = choice("padding", padding, ("SAME", "VALID"))
             padding = [_named_transposed_padding(name, *axis) for axis in zip(extents, strides)]
     elif use_consistent_padding:
-        pairs = padding_pairs(padding, rank)
-        padding = [(span - 1 - lo, span - 1 - hi) for span, (lo, hi) in zip(extents, pairs)]
+        padding = list(map(mirrored_padding, extents, padding_pairs(padding, rank)))
     if transpose_kernel:
         rhs = jnp.flip(rhs, numbers.rhs_spec[2:]).swapaxes(*numbers.rhs_spec[:2])
     return conv_general_dilated(
@@ -199,16 +206,19 @@ def conv_general_dilated_patches(
     Planning.parse(algorithm, workspace, exact)
     x, stored = jnp.asarray(lhs), per_axis("filter_shape", filter_shape, len(filter_shape), 1)
     numbers = _numbers(x.shape, (1, 1, *stored), dimension_numbers)
+    if any(is_symbolic(x.shape[axis]) for axis in numbers.lhs_spec[2:]):
+        window = (window_strides, padding, lhs_dilation, rhs_dilation, numbers)
+        return jax.lax.conv_general_dilated_patches(
+            x, stored, *window, jax.lax.Precision.HIGHEST, preferred_element_type
+        )
     # `filter_shape`, and the taps in the result, follow the order in which a kernel is stored.
     places = [sorted(numbers.rhs_spec[2:]).index(axis) for axis in numbers.rhs_spec[2:]]
     kernel = tuple(stored[i] for i in places)
     x = x.transpose(numbers.lhs_spec)
-    w = _general.Windows.parse(
-        x.shape[2:], kernel, window_strides, padding, lhs_dilation, rhs_dilation
-    )
+    w = Windows.parse(x.shape[2:], kernel, window_strides, padding, lhs_dilation, rhs_dilation)
     shape = (x.shape[0], x.shape[1] * math.prod(kernel), *w.out(x.shape[2:], kernel))
-    dtype = _dtypes.result_type("preferred_element_type", preferred_element_type, x.dtype)
-    if _dtypes.kind(dtype) < _dtypes.kind(x.dtype):
+    dtype = dtypes.result_type("preferred_element_type", preferred_element_type, x.dtype)
+    if dtypes.kind(dtype) < dtypes.kind(x.dtype):
         raise TypeError(f"preferred_element_type={dtype} cannot hold patches of {x.dtype}.")
     if not kernel:
         patches = x.astype(dtype)
@@ -269,8 +279,8 @@ def conv_general_dilated_local(
 
 def _precision(precision: PrecisionLike) -> PrecisionLike:
     """lax's convolution ignores a dot algorithm."""
-    precision = _dtypes.precision(precision)
-    return jax.lax.Precision.DEFAULT if _dtypes.is_dot_algorithm(precision) else precision
+    precision = dtypes.precision(precision)
+    return jax.lax.Precision.DEFAULT if dtypes.is_dot_algorithm(precision) else precision
 
 
 def _numbers(lhs: Shape, rhs: Shape, numbers: _Numbers) -> jax.lax.ConvDimensionNumbers:

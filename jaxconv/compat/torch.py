@@ -18,12 +18,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconv import _dtypes
-from jaxconv._conv import conv, conv_transpose
-from jaxconv._describe import Planning
-from jaxconv._geometry import Shape, spans
-from jaxconv._options import Window, choice, per_axis
-from jaxconv._patches import col2im, im2col
+from jaxconv._ops.arguments import Planning
+from jaxconv._ops.conv import conv, conv_transpose
+from jaxconv._ops.options import Window, choice, per_axis
+from jaxconv._ops.patches import col2im, im2col
+from jaxconv._spec import dtypes
+from jaxconv._spec.axis import spans
+from jaxconv._spec.sizes import Shape
 
 __all__ = [
     "conv1d",
@@ -70,7 +71,7 @@ def _add_bias(y: Array, bias: Array | None, rank: int) -> Array:
     if bias.shape != (y.shape[-rank - 1],):
         raise ValueError(f"bias must have shape ({y.shape[-rank - 1]},), got {bias.shape}.")
     bias = bias.reshape(*[1] * (y.ndim - rank - 1), -1, *[1] * rank)
-    if _dtypes.is_narrow_float(dtype := jnp.result_type(y, bias)):
+    if dtypes.is_narrow_float(dtype := jnp.result_type(y, bias)):
         # The same values, but the bias's gradient is then summed in float32.
         return (y.astype("float32") + bias.astype("float32")).astype(dtype)
     return y + bias

@@ -1,0 +1,126 @@
+"""Window indices, and the gather that copies windows.
+
+Images are `(N, *size, C)` and padding is zeros. A tap outside the image reads row 0 and is then
+masked, which is as fast as reading a padded copy and saves making one.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxconv._arrays.blocks import Block
+from jaxconv._arrays.loops import Index, materialize, positions
+from jaxconv._arrays.padding import pad_zeros
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.problem import Task
+from jaxconv._spec.sizes import INDEX_LIMIT
+
+
+def take_rows(rows: Array, index: Array) -> Array:
+    """`rows[index]` for indices known to be in bounds."""
+    # A 2-D operand, flat indices and no bounds handling: the one form that XLA's CPU backend
+    # turns into a vectorised copy per row. `jnp.take` is several times slower.
+    numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
+    width = rows.shape[1]
+    taken = lax.gather(rows, index.reshape(-1, 1), numbers, (1, width), mode="promise_in_bounds")
+    return taken.reshape(*index.shape, width)
+
+
+def take_runs(rows: Array, row: Array, column: Array, length: int) -> Array:
+    """`rows[row, column : column + length]` for broadcastable indices known to be in bounds."""
+    index = jnp.stack(jnp.broadcast_arrays(row, column), -1)
+    numbers = lax.GatherDimensionNumbers((1,), (0,), (0, 1))
+    taken = lax.gather(rows, index.reshape(-1, 2), numbers, (1, length), mode="promise_in_bounds")
+    return taken.reshape(*index.shape[:-1], length)
+
+
+def take_pixels(x: Array, coordinates: Sequence[Array], inside: Array | None) -> Array:
+    """The pixels of `x` at broadcastable `coordinates`, or zeros where not `inside`."""
+    index = coordinates[0]
+    for coordinate, n in zip(coordinates[1:], x.shape[1:-1]):
+        index = index * n + coordinate
+    return _take_inside(x.reshape(-1, x.shape[-1]), index, inside)
+
+
+def _take_inside(rows: Array, index: Array, inside: Array | None) -> Array:
+    if inside is None:
+        return take_rows(rows, index)
+    return _or_zero(inside, take_rows(rows, _or_zero(inside, index)))
+
+
+def _or_zero(keep: Array, a: Array) -> Array:
+    return lax.select(lax.broadcast_in_dim(keep, a.shape, range(keep.ndim)), a, lax.full_like(a, 0))
+
+
+def once_per_tap(compute: Callable[[int, Index], Any]) -> Callable[[int, Index], Any]:
+    """Shares the terms of `(axis, tap)` among the taps of other axes, which shortens tracing."""
+    cached = functools.cache(compute)
+    return lambda axis, tap: (cached if isinstance(tap, int) else compute)(axis, tap)
+
+
+def tap_reader(x: Array, g: Geometry, block: Sequence[Array]) -> Callable[[Sequence[Index]], Array]:
+    """The function from a tap's coordinates to what it reads, in the windows at `block`."""
+    example, *windows = block
+    rows, first_row = x.reshape(-1, x.shape[-1]), example * math.prod(g.size)
+
+    @once_per_tap
+    def along(axis: int, tap: Index) -> tuple[Array, Array | None]:
+        at = windows[axis] * g.stride[axis] + (tap * g.dilation[axis] - g.low[axis])
+        padded = max(g.padding[axis]) > 0
+        inside = (at >= 0) & (at < g.size[axis]) if padded else None
+        row = at * math.prod(g.size[axis + 1 :])
+        return row if axis else first_row + row, inside
+
+    def read_tap(tap: Sequence[Index]) -> Array:
+        terms, masks = zip(*map(along, range(g.rank), tap))
+        masks = tuple(mask for mask in masks if mask is not None)
+        index = functools.reduce(operator.add, terms)
+        return _take_inside(rows, index, functools.reduce(operator.and_, masks) if masks else None)
+
+    return read_tap
+
+
+def gather_windows(x: Array, g: Geometry, block: Block) -> Array:
+    """im2col for one block of windows: `(*block.size, *g.kernel, C)`."""
+    shape = (*block.size, *g.kernel)
+    taps = [positions(shape, axis) for axis in range(g.rank + 1, len(shape))]
+    return tap_reader(x, g, block.coordinates(g.kernel))(taps)
+
+
+def copies_runs(p: Task) -> bool:
+    """Whether `window_reader` pads the input, because a pixel is too short a row to copy well.
+
+    The taps along the last axis then lie side by side, and are copied as one run.
+    """
+    g = p.geometry
+    short = p.channels < 16 and g.dilation[-1] == 1 and g.kernel[-1] > 1
+    small = g.reach < min(4 * g.pixels, INDEX_LIMIT // 4 // p.channels)
+    return p.target.vectorizes_rows and short and small
+
+
+def window_reader(x: Array, p: Task) -> Callable[[Block], Array]:
+    """`gather_windows` in its fastest form for `x`; the last axes of its result may be merged."""
+    g, channels = p.geometry, p.channels
+    if not copies_runs(p):
+        return lambda block: gather_windows(x, g, block)
+    rows = (
+        materialize(lambda: pad_zeros(x, g.padding), p.target)
+        if g.padded != g.size or any(g.low)
+        else x
+    )
+    rows = rows.reshape(-1, g.padded[-1] * channels)
+
+    def read_runs(block: Block) -> Array:
+        row, *windows = block.coordinates(g.kernel[:-1])
+        shape = (*block.size, *g.kernel[:-1])
+        for axis, window in enumerate(windows[:-1]):
+            tap = positions(shape, g.rank + 1 + axis)
+            row = row * g.padded[axis] + window * g.stride[axis] + tap * g.dilation[axis]
+        return take_runs(rows, row, windows[-1] * g.stride[-1] * channels, g.kernel[-1] * channels)
+
+    return read_runs

@@ -1,0 +1,118 @@
+"""The transpose of the gather: each pixel sums the windows that cover it, with no scatter."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._arrays.blocks import Block, Blocks
+from jaxconv._arrays.gather import once_per_tap, take_pixels
+from jaxconv._arrays.loops import Index, materialize, positions, read, sum_terms, unravel, write
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.problem import Task
+from jaxconv._spec.sizes import Shape, ceil_div
+
+
+def _taps_per_pixel(a: Axis) -> int:
+    """Without dilation only every stride-th tap can land on a given pixel."""
+    return ceil_div(a.kernel, a.stride) if a.dilation == 1 else a.kernel
+
+
+def terms_per_pixel(g: Geometry, windows: Shape) -> Shape:
+    """Along each axis a pixel tries its taps or the windows, whichever are fewer."""
+    return tuple(min(_taps_per_pixel(a), n) for a, n in zip(g.axes, windows))
+
+
+def sum_over_windows(
+    g: Geometry,
+    windows: Shape,
+    pixels: Sequence[Array],
+    term: Callable[[list[Array], Index, Array], Array],
+) -> Array:
+    """Sums `term(window, flat_tap, covered)` over the windows that may cover each pixel.
+
+    `pixels` count from the first tap of the first of `windows`. Each pixel pulls its own terms in
+    a fixed order, so unlike a scatter the sum is deterministic and runs on all cores.
+    """
+    counts = terms_per_pixel(g, windows)
+
+    @once_per_tap
+    def along(axis: int, j: Index) -> tuple[Array, Index, Array]:
+        a, n = g.axes[axis], windows[axis]
+        by = _by_window if n < _taps_per_pixel(a) else _by_tap
+        window, tap, covered = by(a, pixels[axis], j)
+        covered &= (window < n) & (tap < a.kernel)
+        return window, tap * math.prod(g.kernel[axis + 1 : len(windows)]), covered
+
+    def nth(number: Index) -> Array:
+        window, taps, covered = zip(*map(along, range(len(windows)), unravel(number, counts)))
+        tap = functools.reduce(operator.add, taps)
+        return term(list(window), tap, functools.reduce(operator.and_, covered))
+
+    return sum_terms(math.prod(counts), nth)
+
+
+def _by_window(a: Axis, at: Array, j: Index) -> tuple[Array, Index, Array]:
+    offset, d = at - j * a.stride, np.int32(a.dilation)
+    covered = offset >= 0 if d == 1 else (offset >= 0) & (lax.rem(offset, d) == 0)
+    return lax.full_like(at, j), lax.div(offset, d), covered
+
+
+def _by_tap(a: Axis, at: Array, j: Index) -> tuple[Array, Index, Array]:
+    stride = np.int32(a.stride)
+    tap = lax.rem(at, stride) + j * a.stride if a.dilation == 1 and stride > 1 else j
+    offset = at - tap * a.dilation
+    covered = (at >= 0) & (offset >= 0)
+    if a.dilation > 1 and stride > 1:
+        covered &= lax.rem(offset, stride) == 0
+    return lax.div(offset, stride), tap, covered
+
+
+def overlap_add(
+    columns: Array, g: Geometry, origin: Sequence[Index], extent: Shape, dtype: np.dtype
+) -> Array:
+    """col2im of `(N, *windows, taps, C)` onto the box of `extent` pixels at `origin`."""
+    shape = (columns.shape[0], *extent)
+    pixels = [positions(shape, axis) + i for axis, i in enumerate(origin, 1)]
+
+    def term(window: list[Array], tap: Index, covered: Array) -> Array:
+        return take_pixels(columns, [positions(shape, 0), *window, tap], covered).astype(dtype)
+
+    return sum_over_windows(g, columns.shape[1:-2], pixels, term)
+
+
+def overlap_add_blocks(columns_of: Callable[[Block], Array], blocks: Blocks, p: Task) -> Array:
+    """col2im of columns that exist one block at a time."""
+    g, channels, dtype = p.geometry, p.channels, p.accumulator
+    if blocks.size[1:] == g.out:
+        images = Blocks((blocks.grid[0],), blocks.size[:1])
+
+        def whole_images(block: Block) -> Array:
+            columns = columns_of(Block([*block.start, *[0] * g.rank], blocks.size))
+            return materialize(lambda: overlap_add(columns, g, g.low, g.size, dtype), p.target)
+
+        return images.map(whole_images, (*g.size, channels), p.dtype)
+
+    extent = tuple(map(min, g.footprint(blocks.size[1:]), g.size))
+
+    def add(block: Block, image: Array) -> Array:
+        corner = [i * s - lo for i, s, lo in zip(block.start[1:], g.stride, g.low)]
+        start = [_clip(i, n - e) for i, n, e in zip(corner, g.size, extent)]
+        origin = [i - c for i, c in zip(start, corner)]
+        columns = columns_of(block)
+        part = materialize(
+            lambda: overlap_add(block.zero_repeats(columns), g, origin, extent, dtype), p.target
+        )
+        start = [block.start[0], *start]
+        return write(image, start, read(image, start, part.shape) + part)
+
+    return blocks.fold(add, jnp.zeros((blocks.grid[0], *g.size, channels), dtype))
+
+
+def _clip(i: Index, top: int) -> Index:
+    return min(max(i, 0), top) if isinstance(i, int) else jnp.clip(i, 0, top)

@@ -1,0 +1,55 @@
+"""The kernel gradient without a GEMM, for depthwise and small groups.
+
+XLA's CPU backend does not vectorise a reduction over positions. So products are added
+elementwise, several blocks at a time, into partial sums that stay in cache; only those are reduced.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxconv._arrays.blocks import Blocks
+from jaxconv._arrays.gather import gather_windows, take_pixels
+from jaxconv._arrays.loops import repeat
+from jaxconv._arrays.schedule import Schedule, fit, wide_bytes, workspace
+from jaxconv._spec.problem import Task
+from jaxconv._spec.sizes import ceil_div
+
+_BLOCKS_PER_STEP = 7
+
+
+def kernel_grad(
+    x: Array, dy: Array, multiply: Callable[[Array, Array], Array], p: Task, blocks: Blocks
+) -> Array:
+    """Sums `multiply(columns, rows)`, of `(*positions, taps, C)` and `(*positions, 1, O)`."""
+    g = p.geometry
+    steps = ceil_div(blocks.count, _BLOCKS_PER_STEP)
+    per_step = ceil_div(blocks.count, steps)
+
+    def products(number: Array) -> Array:
+        block = blocks.block(jnp.minimum(number, blocks.count - 1))
+        columns = gather_windows(x, g, block).reshape(*block.size, g.taps, -1)
+        rows = take_pixels(dy, block.coordinates(), None)[..., None, :]
+        terms = block.zero_repeats(
+            multiply(columns.astype(p.accumulator), rows.astype(p.accumulator))
+        )
+        return jnp.where(number < blocks.count, terms, 0) if blocks.count % per_step else terms
+
+    def step(i: Array, total: Array) -> Array:
+        terms = (products(i * per_step + j) for j in range(per_step))
+        return functools.reduce(operator.add, terms, total)
+
+    like = jax.eval_shape(products, np.int32(0))
+    partial_sums = repeat(steps, step, jnp.zeros(like.shape, like.dtype))
+    return partial_sums.reshape(math.prod(blocks.size), -1).sum(0, p.accumulator)
+
+
+def schedule(p: Task) -> Schedule:
+    # The partial sums are read and written on every step, so they get a part of the workspace.
+    return fit(p, p.geometry.out, wide_bytes(p, "kernel"), workspace(p) // 4)

@@ -1,0 +1,85 @@
+"""Blocks that fit the workspace, and the memory that a computation holds."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jaxconv._arrays.blocks import Blocks
+from jaxconv._arrays.loops import UNROLL
+from jaxconv._spec.problem import Op, Task
+from jaxconv._spec.sizes import MIB, Shape, known
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    blocks: Blocks
+    workspace: int = 0  # bytes of columns in one block
+    gemm: Shape | None = None  # (GEMMs, M, K, N) in one block
+    copies: int = 0  # bytes of padded, converted or transposed whole arrays
+
+    @classmethod
+    def at_once(cls, p: Task, copies: int = 0) -> "Schedule":
+        return cls(Blocks.whole((p.batch, *p.geometry.out)), copies=copies)
+
+    def replace(self, **changes: Any) -> "Schedule":
+        return dataclasses.replace(self, **changes)
+
+
+def workspace(p: Task, weights: int = 0) -> int:
+    """The cap in bytes, for a GEMM whose other operand has `weights` elements."""
+    least, most = p.target.workspace
+    # Each block reads all the weights, so large weights need large blocks to pay for them.
+    default = min(max(least, 2 * weights * p.accumulator.itemsize), most)
+    return (p.workspace or default) // p.target.copies_per_device
+
+
+def fit(p: Task, grid: Shape, position_bytes: int, cap: int) -> Schedule:
+    """The largest blocks of `(batch, *grid)` that hold at most `cap` bytes, or one position."""
+    blocks = Blocks.of_at_most(cap // position_bytes, (p.batch, *grid))
+    return Schedule(blocks, positions_in(blocks) * position_bytes)
+
+
+def positions_in(blocks: Blocks) -> int:
+    return math.prod(map(known, blocks.size))
+
+
+def column_schedule(p: Task) -> Schedule:
+    """Blocks for one GEMM per group, between columns and `y`."""
+    depth, width = p.geometry.taps * p.group_channels, p.group_features
+    column_type = p.accumulator if p.op is Op.INPUT_GRAD else p.operand_dtype
+    if p.op is Op.FORWARD and p.groups == 1 and depth <= width and p.dtype == p.accumulator:
+        # One GEMM writes the result in place, where blocks would zero it and copy into it. For a
+        # result that is wider than the columns, that is worth more than keeping them in cache.
+        roomy = p.replace(workspace=p.workspace or max(*p.target.workspace, 16 * MIB))
+        whole = fit(p, p.geometry.out, depth * column_type.itemsize, workspace(roomy))
+        if whole.blocks.count == 1:
+            return whole.replace(gemm=gemm_shape(p, positions_in(whole.blocks)))
+    position_bytes = max(depth * column_type.itemsize, width * p.accumulator.itemsize) * p.groups
+    schedule = fit(p, p.geometry.out, position_bytes, workspace(p, depth * p.features))
+    return schedule.replace(gemm=gemm_shape(p, positions_in(schedule.blocks)))
+
+
+def gemm_shape(p: Task, rows: int) -> Shape:
+    depth, width = p.geometry.taps * p.group_channels, p.group_features
+    return {
+        Op.FORWARD: (p.groups, rows, depth, width),
+        Op.INPUT_GRAD: (p.groups, rows, width, depth),
+        Op.KERNEL_GRAD: (p.groups, depth, rows, width),
+    }[p.op]
+
+
+def padded_bytes(p: Task) -> int:
+    """The size of a padded copy of `x`, if there is padding."""
+    g = p.geometry
+    size = p.known_batch * g.reach * p.channels * p.operand_dtype.itemsize
+    return size if any(map(any, g.padding)) else 0
+
+
+def wide_bytes(p: Task, role: str) -> int:
+    """The size of an array in the accumulator's type."""
+    return p.elements(role) * p.accumulator.itemsize
+
+
+def running_total_bytes(p: Task, terms: int) -> int:
+    """The size of the wide result that `sum_terms` keeps where it loops."""
+    return wide_bytes(p, p.result_role) if terms > UNROLL else 0

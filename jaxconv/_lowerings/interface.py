@@ -1,0 +1,32 @@
+"""What a lowering tells the planner about itself."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from jax import Array
+
+from jaxconv._arrays.schedule import Schedule
+from jaxconv._spec.problem import Op, Problem, Task
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lowering:
+    """One way to compute some of the operations.
+
+    Each function in `computes` takes the operands, the task and its schedule's blocks. It sees one
+    batch axis, channels last, zero padding and no sharding, and operands of one dtype unless both
+    are 8-bit integers. It returns `p.dtype` or `p.accumulator`, in any shape that reshapes to the
+    result's. At stride 1, the forward pass and the input gradient stand in for each other.
+    """
+
+    computes: Mapping[Op, Callable[..., Array]]
+    schedule: Callable[[Task], Schedule]
+    # Why it cannot compute a layer on any target, if so. This is asked while tracing.
+    obstacle: Callable[[Problem], str | None] = lambda p: None
+    platforms: tuple[str, ...] | None = None  # None for all of them
+    exact: bool = True  # Whether each result is a sum over its own window, and nothing else.
+    takes_inflation: bool = False
+    partitioned_by_xla: bool = False  # If not, it runs on each shard of the batch apart.
+    # The rewrites that it asks for.
+    one_group_at_a_time: Callable[[Task], bool] = lambda p: False
+    mirrored: Callable[[Task], bool] = lambda p: False

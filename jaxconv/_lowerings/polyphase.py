@@ -1,0 +1,153 @@
+"""The gather and the GEMM, one phase of the result at a time, for an input with holes.
+
+Every `period`th result meets the input's elements with the same taps. Those results form an
+ordinary strided convolution with a short kernel, so no hole is multiplied and nothing is
+overlap-added. All three passes have this form: they differ in which of the three indices in
+`window * stride + tap * dilation - low == pixel * inflation` is the result's.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._arrays import gemm
+from jaxconv._arrays.blocks import Block, Blocks
+from jaxconv._arrays.gather import take_pixels
+from jaxconv._arrays.loops import Index, interleave, materialize, positions, write
+from jaxconv._arrays.schedule import Schedule, positions_in, workspace
+from jaxconv._lowerings.interface import Lowering
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.problem import Op, Task
+from jaxconv._spec.sizes import ceil_div
+
+
+def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+    return _correlate(x, kernel, p, blocks)
+
+
+def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+    return _correlate(dy, gemm.mirrored_kernel(kernel, p), p, blocks)
+
+
+def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
+    grad = _correlate(x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2), p, blocks)
+    return jnp.moveaxis(grad, 0, -2)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Phases:
+    """The first `out` windows of `axis`, as `windows` in each of `period` phases."""
+
+    axis: Axis
+    out: int
+
+    @classmethod
+    def of(cls, a: Axis, op: Op) -> "_Phases":
+        if op is Op.INPUT_GRAD:
+            return cls(a.mirrored().replace(stride=a.inflation, inflation=a.stride), a.size)
+        if op is Op.KERNEL_GRAD:
+            return cls(a.replace(kernel=a.out, stride=a.dilation, dilation=a.stride), a.kernel)
+        return cls(a, a.out)
+
+    @property
+    def period(self) -> int:
+        return min(self.axis.inflation // math.gcd(self.axis.inflation, self.axis.stride), self.out)
+
+    @property
+    def windows(self) -> int:
+        return ceil_div(self.out, self.period)
+
+    @property
+    def tap_step(self) -> int:
+        return self.axis.inflation // math.gcd(self.axis.inflation, self.axis.dilation)
+
+    @property
+    def taps(self) -> int:
+        return ceil_div(self.axis.kernel, self.tap_step)
+
+    def first(self, phase: Index) -> tuple[Array, Array]:
+        """The first tap that lands on an element (past the kernel if none does), and where."""
+        a, step = self.axis, self.tap_step
+        common = a.inflation // step
+        start = np.arange(self.period) * a.stride - a.low
+        tap = -start // common % step * pow(a.dilation // common, -1, step) % step
+        pixel = (start + tap * a.dilation) // a.inflation
+        table = jnp.asarray(np.array([np.where(start % common, a.kernel, tap), pixel], np.int32))
+        return table[0, phase], table[1, phase]
+
+    def tap(self, phase: Index, j: Array) -> tuple[Array, Array]:
+        """A phase's `j`th tap, and whether it has one."""
+        tap = self.first(phase)[0] + j * self.tap_step
+        return tap, tap < self.axis.kernel
+
+    def pixel(self, phase: Index, window: Array, j: Array) -> tuple[Array, Array]:
+        """What that tap reads in a phase's `window`, and whether all three exist."""
+        a = self.axis
+        at = self.first(phase)[1] + j * (self.tap_step * a.dilation // a.inflation)
+        at += window * (self.period * a.stride // a.inflation)
+        exists = self.tap(phase, j)[1] & (window * self.period + phase < self.out)
+        return at, exists & (at >= 0) & (at < a.size)
+
+
+def _correlate(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+    axes, rank, features = _axes(p), p.geometry.rank, kernel.shape[-1]
+    taps, per_tap = tuple(a.taps for a in axes), lax.collapse(kernel[None], -2)
+
+    def take(a: Array, first: Array, places: list[tuple[Array, Array]]) -> Array:
+        at, inside = zip(*places)
+        keep = functools.reduce(operator.and_, inside)
+        return materialize(lambda: take_pixels(a, [first, *at], keep), p.target)
+
+    def store(block: Block, result: Array) -> Array:
+        phases, box = block.start[:rank], Block(block.start[rank:], block.size[rank:])
+        example, *windows = box.coordinates(taps)
+        js = [positions((*box.size, *taps), rank + 1 + i) for i in range(rank)]
+        columns = take(x, example, list(map(_Phases.pixel, axes, phases, windows, js)))
+        js = [positions(taps, i) for i in range(rank)]
+        weights = take(per_tap, jnp.int32(0), list(map(_Phases.tap, axes, phases, js)))
+        weights = weights.reshape(-1, features)
+        y = gemm.einsum("mk,ko->mo", columns.reshape(-1, weights.shape[0]), weights, p)
+        y = y.astype(p.dtype).reshape(*interleave(box.size, (1,) * rank), features)
+        return write(result, interleave(box.start, phases), y)
+
+    shape = (*interleave(blocks.grid[rank:], blocks.grid[:rank]), features)
+    result = blocks.fold(store, jnp.zeros(shape, p.dtype))
+    result = result.reshape(x.shape[0], *(a.windows * a.period for a in axes), features)
+    return result[:, *(slice(a.out) for a in axes)]
+
+
+def _axes(p: Task) -> list[_Phases]:
+    return [_Phases.of(a, p.op) for a in p.geometry.axes]
+
+
+def _schedule(p: Task) -> Schedule:
+    """Blocks over `(*phases, examples, *windows)`, with one phase in each."""
+    axes = _axes(p)
+    examples, channels, features = {
+        Op.FORWARD: (p.batch, p.channels, p.features),
+        Op.INPUT_GRAD: (p.batch, p.features, p.channels),
+        Op.KERNEL_GRAD: (p.channels, p.known_batch, p.features),
+    }[p.op]
+    depth = math.prod(a.taps for a in axes) * channels
+    size = max(depth * p.operand_dtype.itemsize, features * p.accumulator.itemsize)
+    grid = (examples, *(a.windows for a in axes))
+    box = Blocks.of_at_most(workspace(p, depth * features) // size, grid)
+    blocks = Blocks((*(a.period for a in axes), *grid), (1,) * len(axes) + box.size)
+    copies = p.nbytes(p.result_role) * any(a.out % a.period for a in axes) + p.nbytes("kernel")
+    if p.op is Op.KERNEL_GRAD:
+        copies += p.nbytes("x") + 2 * p.nbytes("y")
+    rows = positions_in(box)
+    return Schedule(blocks, rows * size, (1, rows, depth, features), copies)
+
+
+LOWERING = Lowering(
+    {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
+    _schedule,
+    takes_inflation=True,
+    one_group_at_a_time=lambda p: True,
+)

@@ -1,0 +1,87 @@
+"""Winograd's minimal filtering at stride 1: up to four times fewer multiplications.
+
+Tiles of the input and the kernel are transformed, multiplied point by point (one GEMM over
+channels per point), and transformed back. Each transform is a single GEMM too. At most two axes
+are tiled; the taps of any others join the channels, as in im2col.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxconv._arrays import gemm
+from jaxconv._arrays.blocks import Block, Blocks
+from jaxconv._arrays.schedule import Schedule, fit, workspace
+from jaxconv._lowerings.interface import Lowering
+from jaxconv._lowerings.winograd.cook_toom import MAX_TILE
+from jaxconv._lowerings.winograd.tiling import COPY, cheapest_tiling, transform
+from jaxconv._spec import dtypes
+from jaxconv._spec.problem import Op, Problem, Task
+from jaxconv._spec.sizes import ceil_div, known
+
+
+def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+    """y = A.T @ ((B @ tiles(x)) @ (G @ W))"""
+    t = cheapest_tiling(p)
+    weights = jnp.moveaxis(kernel, t.axes, range(len(t.axes))).reshape(t.taps, -1, p.features)
+    weights = transform(t.matrices.kernel, weights, p)
+
+    def compute(block: Block) -> Array:
+        points = gemm.einsum("pmk,pko->pmo", t.input_points(x, block), weights, p)
+        return t.assemble(transform(t.matrices.output.T, points, p), block)
+
+    return blocks.map(compute, (p.features,), p.dtype)
+
+
+def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
+    """dW = G.T @ ((B @ tiles(x)).T @ (A @ tiles(dy)))"""
+    t = cheapest_tiling(p)
+
+    def part(block: Block) -> Array:
+        points = transform(t.matrices.output, t.output_tiles(dy, block), p)
+        return gemm.einsum("pmk,pmo->pko", t.input_points(x, block), points, p)
+
+    total = blocks.sum(part, (t.points, t.depth, p.features), p.accumulator)
+    sizes = [p.geometry.kernel[axis] for axis in (*t.axes, *t.other_axes)]
+    grad = transform(t.matrices.kernel.T, total, p).reshape(*sizes, p.channels, p.features)
+    return jnp.moveaxis(grad, range(len(t.axes)), t.axes)
+
+
+def saving(p: Task) -> float:
+    """How many times faster than im2col this lowering is estimated to be."""
+    p = p.mirrored() if p.op is Op.INPUT_GRAD else p
+    columns = p.known_batch * math.prod(p.geometry.out) * p.geometry.taps * p.channels
+    return columns * (p.features + COPY) / cheapest_tiling(p).cost()
+
+
+def _schedule(p: Task) -> Schedule:
+    t, out, size = cheapest_tiling(p), p.geometry.out, p.accumulator.itemsize
+    tile_bytes = t.points * max(t.depth, p.features) * size
+    periods = tuple(map(ceil_div, out, t.period))
+    weights = t.points * t.depth * p.features
+    fitted = fit(p, periods, tile_bytes * math.prod(t.interleaved), workspace(p, weights))
+    examples, *counts = fitted.blocks.size
+    extent = [min(count * period, n) for count, period, n in zip(counts, t.period, out)]
+    blocks = Blocks((p.batch, *out), (examples, *extent))
+    if fitted.workspace > workspace(p, weights):  # Under a wide dilation, even one period is large.
+        blocks = Blocks.of_at_most(workspace(p, weights) // tile_bytes, blocks.grid)
+    tiles = math.prod(map(known, t.grid(blocks.size)))
+    sizes = (t.depth, tiles) if p.op is Op.KERNEL_GRAD else (tiles, t.depth)
+    return Schedule(blocks, tiles * tile_bytes, (t.points, *sizes, p.features), 2 * weights * size)
+
+
+def _obstacle(p: Problem) -> str | None:
+    g = p.geometry
+    if not g.unit_stride or p.groups != 1:
+        return f"it needs stride 1 and one group, got stride={g.stride} and groups={p.groups}"
+    if not any(1 < k < MAX_TILE for k in g.kernel):
+        return f"it needs an axis of 2 to {MAX_TILE - 1} taps, got {g.kernel}"
+    if dtypes.kind(p.operand_dtype) < dtypes.FLOAT:
+        return f"its transforms round, so it cannot be exact in {p.operand_dtype}"
+    return None
+
+
+LOWERING = Lowering(
+    {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad}, _schedule, _obstacle, exact=False
+)

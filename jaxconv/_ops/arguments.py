@@ -1,0 +1,151 @@
+"""From the operands and options of a pass to its checked `Problem`."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxconv._ops.layout import Layout
+from jaxconv._ops.options import Window, choice, integer
+from jaxconv._planner.choose import ALGORITHMS, check_algorithm
+from jaxconv._spec import dtypes
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.problem import Op, Problem
+from jaxconv._spec.sizes import Shape, is_symbolic
+
+
+@dataclasses.dataclass(frozen=True)
+class Planning:
+    """The options that steer the planner. `swap` and `compat` add them to others' signatures."""
+
+    algorithm: str
+    workspace: int | None
+    exact: bool
+
+    @classmethod
+    def parse(cls, algorithm: Any, workspace: Any, exact: Any) -> "Planning":
+        if not isinstance(exact, bool | np.bool_):
+            raise TypeError(f"exact must be True or False, and static, got {exact!r}.")
+        workspace = None if workspace is None else integer("workspace", workspace, 1, 2**63)
+        return cls(choice("algorithm", algorithm, ALGORITHMS), workspace, bool(exact))
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """The options that only the passes take."""
+
+    groups: int
+    precision: Any
+    preferred_element_type: Any  # Checked against the operands' types.
+    planning: Planning
+
+    @classmethod
+    def parse(
+        cls, groups: Any, precision: Any, preferred_element_type: Any, *planning: Any
+    ) -> "Compute":
+        groups, precision = integer("groups", groups, 1), dtypes.precision(precision)
+        return cls(groups, precision, preferred_element_type, Planning.parse(*planning))
+
+
+def as_array(name: str, value: Any) -> Any:
+    """`value` if it has a shape and a dtype. Lists are refused, as in `jax.numpy`."""
+    if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            raise TypeError(
+                f"{name} must hold numbers, got PRNG keys. Pass jax.random.key_data({name})."
+            )
+        return value
+    if hasattr(value, "__jax_array__"):
+        return value.__jax_array__()
+    raise TypeError(f"{name} must be an array, got {type(value).__name__}. Use jnp.asarray.")
+
+
+class Operands(NamedTuple):
+    """What an image, a kernel and the window options say once they are checked together."""
+
+    axes: Layout
+    window: Window
+    size: Shape  # of the image
+    channels: tuple[int, int]  # into and out of the forward convolution
+
+
+def _read(
+    name: str, image: Any, kernel: Any, window: Any, layout: Any, groups: Any
+) -> tuple[Operands, int]:
+    axes = Layout.parse(layout, kernel.ndim - 2)
+    kernel_size, group_channels, features = axes.split_kernel(kernel.shape)
+    _, size, found = axes.split(name, image.shape)
+    channels = group_channels * integer("groups", groups, 1), features
+    return Operands(axes, Window.parse(kernel_size, *window), size, channels), found
+
+
+def forward_window(x: Any, kernel: Any, window: Any, layout: Any, groups: Any) -> Operands:
+    """`window` is `(stride, padding, dilation, padding_mode)`."""
+    operands, found = _read("x", x, kernel, window, layout, groups)
+    if found != operands.channels[0]:
+        raise ValueError(
+            f"x of shape {x.shape} has {found} channels, but a kernel of shape {kernel.shape} "
+            f"with groups={groups} takes {operands.channels[0]}. Check groups and layout."
+        )
+    return operands
+
+
+def transposed_window(y: Any, kernel: Any, window: Any, layout: Any, groups: Any) -> Operands:
+    operands, found = _read("y", y, kernel, window, layout, groups)
+    if found != operands.channels[1]:
+        raise ValueError(
+            f"y has {found} channels, but a kernel of shape {kernel.shape} has "
+            f"{operands.channels[1]} output channels. Pass the forward convolution's kernel."
+        )
+    return operands
+
+
+def forward_problem(
+    x: Any, kernel: Any, window: Any, layout: Any, compute: Compute
+) -> tuple[Problem, Layout]:
+    axes, windows, size, channels = forward_window(x, kernel, window, layout, compute.groups)
+    return pass_problem(Op.FORWARD, windows.over(size), *channels, (x, kernel), compute), axes
+
+
+def transposed_problem(
+    y: Any, kernel: Any, size: Any, window: Any, layout: Any, compute: Compute
+) -> tuple[Problem, Layout]:
+    """`size` is `(output_shape, output_padding)`."""
+    axes, windows, out, channels = transposed_window(y, kernel, window, layout, compute.groups)
+    geometry = windows.over(windows.source(out, *size))
+    return pass_problem(Op.INPUT_GRAD, geometry, *channels, (y, kernel), compute), axes
+
+
+def pass_problem(
+    op: Op,
+    geometry: Geometry,
+    channels: int,
+    features: int,
+    operands: tuple[Any, ...],
+    compute: Compute,
+) -> Problem:
+    groups = compute.groups
+    if is_symbolic(channels) or is_symbolic(features):
+        raise TypeError(
+            f"only batch axes may be symbolic, but the channels are {channels} and {features}."
+        )
+    if channels % groups or features % groups:
+        raise ValueError(
+            f"groups={groups} must divide both the {channels} input channels and the {features} "
+            "output channels."
+        )
+    operand_dtype, dtype = dtypes.pass_types(*operands, compute.preferred_element_type)
+    problem = Problem(
+        op,
+        geometry,
+        channels,
+        dtype,
+        operand_dtype,
+        features,
+        groups,
+        compute.precision,
+        **vars(compute.planning),
+    )
+    check_algorithm(problem)
+    return problem

@@ -1,0 +1,160 @@
+"""`explain`, and the plan that it returns."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxconv._ops.arguments import Compute, as_array, forward_problem, transposed_problem
+from jaxconv._ops.layout import Layout
+from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, choice
+from jaxconv._ops.table import Table
+from jaxconv._planner.autotune import default_device
+from jaxconv._planner.choose import plan
+from jaxconv._planner.plan import Plan
+from jaxconv._primitive.operation import parts_per_axis
+from jaxconv._spec.dtypes import wider
+from jaxconv._spec.problem import PASSES, Problem
+from jaxconv._spec.sizes import MIB, Shape
+from jaxconv._spec.target import PLATFORMS, Target
+
+_PLATFORMS = {name: name for name in PLATFORMS} | {"cuda": "gpu", "rocm": "gpu"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """How one pass is computed."""
+
+    name: str
+    lowering: str
+    rewrites: tuple[str, ...]
+    gemm: Shape | None  # (GEMMs, M, K, N) in one block
+    blocks: int
+    workspace: int  # bytes of one block
+    copies: int  # bytes of padded, converted or transposed whole arrays
+    reason: str
+    seconds: Mapping[str, float]  # what autotune measured
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Step":
+        names, s = tuple(rewrite.name for rewrite in plan.rewrites), plan.schedule
+        blocks = plan.repeats * s.blocks.count if plan.lowering else 0
+        costs = (s.gemm, blocks, s.workspace, plan.copies)
+        return cls(
+            plan.task.op.value, plan.lowering or "none", names, *costs, plan.reason, plan.seconds
+        )
+
+    def cells(self) -> dict[str, str]:
+        gemm = "-"
+        if self.gemm:
+            count, *sizes = self.gemm
+            gemm = (f"{count} of " if count > 1 else "") + "x".join(map(str, sizes))
+        ranking = sorted(self.seconds, key=self.seconds.__getitem__)
+        return {
+            "pass": self.name,
+            "lowering": self.lowering,
+            "rewrites": ", ".join(self.rewrites) or "-",
+            "GEMM (MxKxN)": gemm,
+            "blocks": str(self.blocks),
+            "workspace": f"{self.workspace / MIB:.2f} MiB",
+            "copies": f"{self.copies / MIB:.2f} MiB",
+            "reason": self.reason,
+            "measured, ms": ", ".join(f"{name} {1e3 * self.seconds[name]:.3g}" for name in ranking),
+        }
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(Table):
+    """The three passes of one convolution. Prints as a table, in a terminal or a notebook."""
+
+    steps: tuple[Step, ...]
+
+    @classmethod
+    def of(cls, p: Problem, batch: Shape, target: Target) -> "Explanation":
+        """The pass `p`, then the two that compute its gradients."""
+        # A gradient has its operand's type, and takes a cotangent of the result's type.
+        backward = p.replace(dtype=p.operand_dtype, operand_dtype=wider(p.operand_dtype, p.dtype))
+        problems = [p, *(backward.replace(op=op) for op in PASSES if op is not p.op)]
+        return cls(tuple(Step.of(plan(each, batch, target)) for each in problems))
+
+    def _rows(self) -> list[list[str]]:
+        body = [step.cells() for step in self.steps]
+        header = [name for name in body[0] if any(row[name] for row in body)]
+        return [header, *([row[name] for name in header] for row in body)]
+
+
+def explain(
+    x: ArrayLike | jax.ShapeDtypeStruct,
+    kernel: ArrayLike | jax.ShapeDtypeStruct,
+    *,
+    transposed: bool = False,
+    output_shape: Sizes | None = None,
+    output_padding: PerAxis = 0,
+    platform: str | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    padding_mode: PaddingMode = "zeros",
+    layout: str = "channels_last",
+    groups: int = 1,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+    exact: bool = True,
+    custom_vjp: bool = True,
+) -> Explanation:
+    """Shows how a convolution and its two gradients would run, and why.
+
+    >>> import jax, jaxconv
+    >>> x = jax.ShapeDtypeStruct((8, 56, 56, 64), "float32")
+    >>> kernel = jax.ShapeDtypeStruct((3, 3, 64, 64), "float32")
+    >>> jaxconv.explain(x, kernel, padding="SAME", algorithm="im2col", platform="cpu")
+    pass             lowering  rewrites  GEMM (MxKxN)  blocks  workspace  copies    reason
+    forward          im2col    -         1568x576x64   16      3.45 MiB   0.00 MiB  it was named
+    input gradient   im2col    mirrored  1568x576x64   16      3.45 MiB   0.14 MiB  it was named
+    kernel gradient  im2col    -         576x1568x64   16      3.45 MiB   0.00 MiB  it was named
+
+    The table is for reading: its fields, and what `"auto"` picks, may change between releases.
+
+    Args:
+        x: As in `conv`, or a `jax.ShapeDtypeStruct`. If it has a sharding, the plan is for one
+            shard of a program on those devices.
+        kernel: Likewise.
+        transposed: Whether to explain `conv_transpose`, with `x` as its `y`. The first row is then
+            the input gradient, which is what that function computes.
+        output_shape: As in `conv_transpose`.
+        output_padding: As in `conv_transpose`.
+        platform: `"cpu"`, `"gpu"` (or `"cuda"`, `"rocm"`) or `"tpu"`, which need not be present.
+            By default that of the default device.
+
+    The other options are those of `conv`.
+    """
+    x, kernel = as_array("x", x), as_array("kernel", kernel)
+    window = (stride, padding, dilation, padding_mode)
+    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
+    if transposed:
+        size = (output_shape, output_padding)
+        problem, axes = transposed_problem(x, kernel, size, window, layout, compute)
+    elif output_shape is None and not np.any(output_padding):
+        problem, axes = forward_problem(x, kernel, window, layout, compute)
+    else:
+        raise ValueError("output_shape and output_padding are for transposed=True.")
+    if platform is not None:
+        platform = _PLATFORMS[choice("platform", platform, _PLATFORMS)]
+    return Explanation.of(problem, axes.split("x", x.shape)[0], _target(x, kernel, axes, platform))
+
+
+def _target(x: Any, kernel: Any, axes: Layout, platform: str | None) -> Target:
+    """The target that a program would have, if it took these operands."""
+    shardings = [
+        None if isinstance(a, jax.core.Tracer) else getattr(a, "sharding", None)
+        for a in (x, kernel)
+    ]
+    devices = max((s.num_devices for s in shardings if s is not None), default=1)
+    _, spatial, _ = axes.split("x", tuple(parts_per_axis(jax.typeof(x))))
+    return Target(platform or default_device().platform, None, max(devices, 1), max(spatial) > 1)

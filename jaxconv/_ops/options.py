@@ -1,0 +1,199 @@
+"""The user's window options, checked and normalised into a `Geometry`."""
+
+import dataclasses
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxconv._spec.axis import Axis, spans
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.sizes import INDEX_LIMIT, Shape, ceil_div, is_symbolic
+
+Sizes = Sequence[int] | np.ndarray
+PerAxis = int | np.integer | Sizes
+Padding = str | int | np.integer | Sequence[int | Sequence[int]] | np.ndarray
+PaddingMode = str | Sequence[str]
+
+_MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
+_NUMPY_MODES = {"constant": "zeros", "edge": "replicate", "wrap": "circular"}
+
+
+def _is_sequence(value: Any) -> bool:
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def integer(name: str, value: Any, least: int, limit: int = INDEX_LIMIT) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be static, but is traced. List it in jit's static_argnames.")
+    dtype = np.dtype(getattr(value, "dtype", type(value)))
+    if dtype.kind not in "iu" or _is_sequence(value):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    if not least <= operator.index(value) < limit:
+        raise ValueError(f"{name} must be from {least} to {limit - 1}, got {value}.")
+    return operator.index(value)
+
+
+def choice(name: str, value: Any, allowed: Iterable[str]) -> str:
+    """The member of `allowed` that `value` names in any letter case."""
+    by_lowercase = {option.lower(): option for option in allowed}
+    if isinstance(value, str) and value.lower() in by_lowercase:
+        return by_lowercase[value.lower()]
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{name} must be one of {list(by_lowercase.values())}, got {value!r}.")
+
+
+def _each_axis(name: str, value: Any, rank: int) -> list[Any]:
+    if not _is_sequence(value):
+        return [value] * rank
+    if len(value) != rank:
+        raise ValueError(f"{name} must have one entry per spatial axis ({rank}), got {value!r}.")
+    return list(value)
+
+
+def per_axis(name: str, value: Any, rank: int, least: int) -> Shape:
+    return tuple(integer(name, entry, least) for entry in _each_axis(name, value, rank))
+
+
+def sizes(name: str, value: Any, rank: int | None = None, least: int = 1) -> Shape:
+    """A spatial shape. It must be a sequence, since its length may be what gives the rank."""
+    if not _is_sequence(value):
+        raise TypeError(
+            f"{name} must be a sequence with one size per spatial axis, got {value!r}. "
+            f"Write ({value},) for a signal or ({value}, {value}) for an image."
+        )
+    if len(value) == 0:
+        raise ValueError(f"{name} must have at least one spatial axis, got {value!r}.")
+    return per_axis(name, value, rank or len(value), least)
+
+
+def _padding(value: Any, rank: int) -> str | tuple[Shape, ...]:
+    if isinstance(value, str):
+        name = choice("padding", value, ("VALID", "SAME", "SAME_LOWER", "CAUSAL"))
+        return ((0, 0),) * rank if name == "VALID" else name
+    if rank == 1 and _is_sequence(value) and len(value) == 2 and not any(map(_is_sequence, value)):
+        raise ValueError(
+            f"padding must have one entry per spatial axis (1), got {value!r}. "
+            f"For a (low, high) pair, write [({value[0]}, {value[1]})]."
+        )
+    entries = _each_axis("padding", value, rank)
+    if any(_is_sequence(entry) and len(entry) != 2 for entry in entries):
+        raise ValueError(f"padding takes an int or a (low, high) pair per axis, got {value!r}.")
+    return tuple(per_axis("padding", entry, 2, 1 - INDEX_LIMIT) for entry in entries)
+
+
+def padding_pairs(value: Any, rank: int) -> tuple[Shape, ...]:
+    """Explicit padding in lax's stricter form."""
+    if not _is_sequence(value) or len(value) != rank or not all(map(_is_sequence, value)):
+        raise ValueError(
+            f"padding must be a (low, high) pair per spatial axis ({rank}), got {value!r}."
+        )
+    return tuple(per_axis("padding", pair, 2, 1 - INDEX_LIMIT) for pair in value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Window options that are yet to meet an input size."""
+
+    kernel: Shape
+    stride: Shape
+    dilation: Shape
+    padding: str | tuple[Shape, ...]
+    modes: tuple[str, ...]
+
+    @classmethod
+    def parse(
+        cls, kernel_size: Any, stride: Any, padding: Any, dilation: Any, padding_mode: Any
+    ) -> "Window":
+        kernel = sizes("kernel_size", kernel_size)
+        rank = len(kernel)
+        modes = [
+            choice("padding_mode", mode, (*_MODES, *_NUMPY_MODES))
+            for mode in _each_axis("padding_mode", padding_mode, rank)
+        ]
+        return cls(
+            kernel,
+            per_axis("stride", stride, rank, 1),
+            per_axis("dilation", dilation, rank, 1),
+            _padding(padding, rank),
+            tuple(_NUMPY_MODES.get(mode, mode) for mode in modes),
+        )
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel)
+
+    def over(self, size: Shape) -> Geometry:
+        """The windows over an input of spatial shape `size`."""
+        return self.place(size).check()
+
+    def place(self, size: Shape) -> Geometry:
+        """`over`, unchecked."""
+        require_static(size)
+        pairs = []
+        for axis, (n, s, span) in enumerate(zip(size, self.stride, self._spans)):
+            total = max((ceil_div(n, s) - 1) * s + span - n, 0)
+            named = {
+                "SAME": (total // 2, total - total // 2),
+                "SAME_LOWER": (total - total // 2, total // 2),
+                "CAUSAL": (span - 1, 0),
+            }
+            pairs.append(
+                named[self.padding] if isinstance(self.padding, str) else self.padding[axis]
+            )
+        fields = (size, self.kernel, self.stride, self.dilation, *zip(*pairs), self.modes)
+        return Geometry(tuple(map(Axis, *fields)))
+
+    def source(self, out: Shape, output_shape: Any, output_padding: Any) -> Shape:
+        """The input size of a forward convolution whose result has spatial shape `out`."""
+        require_static(out)
+        if 0 in out:
+            raise ValueError(
+                f"y needs a position on every spatial axis, but their sizes are {out}."
+            )
+        extra = per_axis("output_padding", output_padding, self.rank, 0)
+        if any(extra) and (output_shape is not None or isinstance(self.padding, str)):
+            other = f"padding={self.padding!r}" if output_shape is None else "output_shape"
+            raise ValueError(
+                f"output_padding={output_padding!r} cannot be combined with {other}, which "
+                "already fixes the size. Name the size with output_shape alone."
+            )
+        if any(e >= s for e, s in zip(extra, self.stride)):
+            raise ValueError(
+                f"output_padding must be below the stride {self.stride}, got {output_padding!r}."
+            )
+        if isinstance(self.padding, str):
+            smallest = [(n - 1) * s + 1 for n, s in zip(out, self.stride)]
+            extra = tuple(s - 1 for s in self.stride)
+        else:
+            axes = zip(out, self.stride, self._spans, self.padding)
+            smallest = [(n - 1) * s + span - sum(pair) for n, s, span, pair in axes]
+        if output_shape is None:
+            size = tuple(n + e for n, e in zip(smallest, extra))
+            if min(size) < 1:
+                raise ValueError(
+                    f"padding={self.padding} crops the whole result: y's spatial shape {out} "
+                    f"would give {size}. Use less padding."
+                )
+            return size
+        size = sizes("output_shape", output_shape, self.rank, least=0)
+        for axis, (n, least, s) in enumerate(zip(size, smallest, self.stride)):
+            if not least <= n < least + s:
+                raise ValueError(
+                    f"output_shape={size} does not fit y: the {out[axis]} positions on spatial "
+                    f"axis {axis} come from sizes {least} to {least + s - 1}, not {n}."
+                )
+        return size
+
+    @property
+    def _spans(self) -> Shape:
+        return spans(self.kernel, self.dilation)
+
+
+def require_static(size: Shape) -> None:
+    if any(map(is_symbolic, size)):
+        raise TypeError(f"only batch axes may be symbolic, but the spatial shape is {size}.")

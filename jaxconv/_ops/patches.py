@@ -1,0 +1,205 @@
+"""`im2col` and its transpose, `col2im`."""
+
+import functools
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxconv._ops.arguments import as_array
+from jaxconv._ops.layout import Layout
+from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window, choice, sizes
+from jaxconv._primitive import autodiff
+from jaxconv._spec import dtypes
+from jaxconv._spec.problem import Op, Problem
+
+
+def im2col(
+    x: ArrayLike,
+    kernel_size: Sizes,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    padding_mode: PaddingMode = "zeros",
+    layout: str = "channels_last",
+    fill_value: ArrayLike = 0,
+    flatten: bool = True,
+    dtype: DTypeLike | None = None,
+    custom_vjp: bool = True,
+) -> Array:
+    """Copies every window of `x` into a column, bit for bit.
+
+    >>> import jax.numpy as jnp, jaxconv
+    >>> signal = jnp.arange(5).reshape(5, 1)
+    >>> print(jaxconv.im2col(signal, (3,)))
+    [[0 1 2]
+     [1 2 3]
+     [2 3 4]]
+
+    `columns[p, t, c] = x[p*stride + t*dilation - low, c]`. In either layout, a column is ordered
+    like a plain reshape of that layout's ungrouped kernel.
+
+    Args:
+        x: `(*batch, *S, C)`, or channels first `(*batch, C, *S)`, of any numeric dtype.
+        kernel_size: `K`, a sequence with one size per spatial axis.
+        fill_value: A scalar that stands in for zero padding, such as `-inf` for a max pool. It
+            has no gradient. One that `dtype` cannot hold is refused, unless it is traced.
+        flatten: Whether to merge the tap and channel axes.
+        dtype: The dtype returned; by default that of `x`.
+
+    The other options are those of `conv`, `custom_vjp=False` for forward mode included.
+
+    Returns:
+        `(*batch, *out, prod(K)*C)`, or channels first `(*batch, C*prod(K), *out)`. Unflattened,
+        `(*batch, *out, *K, C)`, or channels first `(*batch, C, *K, *out)`.
+    """
+    x = as_array("x", x)
+    window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
+    axes = Layout.parse(layout, window.rank)
+    _, size, channels = axes.split("x", x.shape)
+    result = dtypes.result_type("dtype", dtype, dtypes.of(x))
+    problem = axes.patch_problem(Op.IM2COL, window.over(size), channels, result)
+    return _im2col(problem, axes, bool(flatten), bool(custom_vjp), x, _fill(fill_value, result))
+
+
+def col2im(
+    cols: ArrayLike,
+    output_shape: Sizes,
+    kernel_size: Sizes,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    padding_mode: PaddingMode = "zeros",
+    layout: str = "channels_last",
+    reduce: str = "sum",
+    flatten: bool = True,
+    dtype: DTypeLike | None = None,
+    custom_vjp: bool = True,
+) -> Array:
+    """Adds every column back onto its window: the exact transpose of `im2col`.
+
+    >>> import jax.numpy as jnp, jaxconv
+    >>> columns = jaxconv.im2col(jnp.arange(5.0).reshape(5, 1), (3,))
+    >>> print(jaxconv.col2im(columns, (5,), (3,))[:, 0])
+    [0. 2. 6. 6. 4.]
+    >>> print(jaxconv.col2im(columns, (5,), (3,), reduce="mean")[:, 0])
+    [0. 1. 2. 3. 4.]
+
+    The order of the additions is fixed, so the result is deterministic on every device.
+
+    Args:
+        cols: Shaped like the result of `im2col` with the same options.
+        output_shape: `S`, the spatial shape of the result.
+        kernel_size: `K`, a sequence with one size per spatial axis.
+        reduce: `"sum"`, or `"mean"` to divide by how often each element was copied, which
+            inverts `im2col`. An element that no window covers is 0.
+        flatten: Whether the tap and channel axes of `cols` are merged.
+        dtype: The dtype returned; sums are at least this wide. By default that of `cols`, but
+            int32 for a sum of bools and float32 for a mean of integers or bools.
+
+    The other options are those of `conv`, `custom_vjp=False` for forward mode included.
+
+    Returns:
+        `(*batch, *S, C)`, or channels first `(*batch, C, *S)`.
+    """
+    cols = as_array("cols", cols)
+    window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
+    axes = Layout.parse(layout, window.rank)
+    geometry = window.over(sizes("output_shape", output_shape, window.rank, least=0))
+    mean = choice("reduce", reduce, ("sum", "mean")) == "mean"
+    default = dtypes.of(cols)
+    if dtypes.kind(default) < (dtypes.FLOAT if mean else dtypes.INTEGER):
+        default = dtypes.FLOAT32 if mean else dtypes.INT32
+    result = dtypes.result_type("dtype", dtype, default)
+    if dtypes.kind(result) < dtypes.kind(default):
+        raise TypeError(
+            f"dtype={result} cannot hold a {reduce} of {cols.dtype}; the default is {default}."
+        )
+    channels = axes.column_channels(cols.shape, geometry, bool(flatten))
+    problem = axes.patch_problem(Op.COL2IM, geometry, channels, result)
+    return _col2im(problem, axes, bool(flatten), mean, bool(custom_vjp), cols)
+
+
+def _fill(value: Any, dtype: np.dtype) -> Any:
+    """`fill_value` checked against the result's type, or None for plain zeros."""
+    if (
+        not isinstance(value, numbers.Number | np.generic | np.ndarray | Array)
+        or getattr(value, "shape", ()) != ()
+    ):
+        raise TypeError(f"fill_value must be a scalar, got {value!r}.")
+    if isinstance(value, jax.core.Tracer):
+        return value
+    number = np.asarray(value).item()
+    if dtypes.kind(dtype) <= dtypes.INTEGER:
+        least, most = (0, 1) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+        fits = not isinstance(number, complex) and least <= number <= most and number % 1 == 0
+    else:
+        fits = dtypes.kind(dtype) == dtypes.COMPLEX or _rounds_to(number, dtype)
+    if not fits:
+        raise ValueError(
+            f"fill_value={value} is not a value of {dtype}. Pass a dtype that holds it."
+        )
+    fill = np.asarray(value).astype(dtype)
+    return fill if any(fill.tobytes()) else None
+
+
+def _rounds_to(number: Any, dtype: np.dtype) -> bool:
+    """Some small floats have no infinity or no NaN, and convert one to something else."""
+    if isinstance(number, complex):
+        return False
+    with np.errstate(over="ignore"):
+        stored = float(np.asarray(float(number)).astype(dtype))
+    if math.isnan(number) or math.isnan(stored):
+        return math.isnan(number) and math.isnan(stored)
+    return math.isinf(stored) or abs(number) <= float(jnp.finfo(dtype).max)
+
+
+def _of_kind(a: Array, dtype: np.dtype) -> Array:
+    """Changes of kind happen out here, where JAX knows how to differentiate them."""
+    if dtypes.kind(a.dtype) == dtypes.kind(dtype):
+        return a
+    return a.astype(dtype)
+
+
+def _on_ones(p: Problem, dtype: DTypeLike) -> Array:
+    """im2col of one single-channel image of ones."""
+    ones = jnp.ones((*p.geometry.size, 1), dtype)
+    problem = p.replace(op=Op.IM2COL, channels=1, dtype=ones.dtype)
+    return autodiff.apply(problem, ones, custom_vjp=False)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _im2col(
+    p: Problem, axes: Layout, flatten: bool, custom_vjp: bool, x: Array, fill: Any
+) -> Array:
+    columns = autodiff.apply(p, axes.planes_inward(_of_kind(x, p.dtype)), custom_vjp=custom_vjp)
+    if fill is not None:
+        inside = lax.broadcast_to_rank(_on_ones(p, bool), columns.ndim)
+        columns = jnp.where(inside, columns, lax.stop_gradient(fill).astype(p.dtype))
+    columns = axes.planes_outward(columns)
+    return axes.flatten_columns(columns) if flatten else columns
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def _col2im(
+    p: Problem, axes: Layout, flatten: bool, mean: bool, custom_vjp: bool, cols: Array
+) -> Array:
+    columns = axes.planes_inward(
+        axes.unflatten_columns(cols, p.geometry.kernel) if flatten else cols
+    )
+    wide = dtypes.accumulator(p.dtype, p.dtype)
+    columns = _of_kind(columns, wide)
+    if not mean:
+        return axes.planes_outward(autodiff.apply(p, columns, custom_vjp=custom_vjp))
+    total = autodiff.apply(p.replace(dtype=wide), columns, custom_vjp=custom_vjp)
+    counting = p.replace(channels=1, dtype=dtypes.INT32)
+    count = autodiff.apply(counting, _on_ones(p, np.int32), custom_vjp=False)
+    count = lax.broadcast_to_rank(jnp.maximum(count, 1).astype(wide), total.ndim)
+    return axes.planes_outward((total / count).astype(p.dtype))

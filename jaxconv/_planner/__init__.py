@@ -1,0 +1,1 @@
+"""Chooses how to compute an operation, and runs that choice on one device."""

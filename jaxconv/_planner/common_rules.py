@@ -1,0 +1,41 @@
+"""Rules and conditions that hold on every platform."""
+
+import math
+
+from jax import lax
+
+from jaxconv._arrays import planes
+from jaxconv._planner.rule import Rule
+from jaxconv._spec import dtypes
+from jaxconv._spec.problem import PASSES, Task
+
+
+def _rows_are_read(p: Task) -> bool:
+    """Planes are unfolded whole, which is waste where a stride skips most rows."""
+    g = p.geometry
+    return p.taps_first and planes.held(g, g.out) <= 2 * max(g.pixels, g.windows * g.taps)
+
+
+FIRST = [
+    Rule("planar", "channels-first columns are rows of positions", _rows_are_read),
+    Rule("im2col", "a copy of windows", lambda p: p.op not in PASSES),
+    Rule("polyphase", "it skips the holes in a dilated input", lambda p: p.geometry.inflated),
+    Rule("xla", "XLA exchanges the halos of a split image", lambda p: p.target.split_images),
+]
+
+
+def xla_gathers(p: Task) -> bool:
+    """XLA all-gathers the batch for groups of several channels, which `vmap` also makes."""
+    groups = p.groups > 1 or p.target.lanes > 1
+    return p.target.devices > 1 and groups and max(p.group_channels, p.group_features) > 1
+
+
+def winograd_is_accurate(p: Task) -> bool:
+    """Whether its error stays within 1e-5 of the largest values nearby."""
+    return (
+        p.operand_dtype == p.accumulator == dtypes.FLOAT32
+        and min(p.channels, p.features) >= 32
+        # The error grows with the length of a sum over channels, and over taps that are not tiled.
+        and max(p.channels, p.features) * math.prod(p.geometry.kernel[:-2]) <= 512
+        and p.precision in (lax.Precision.DEFAULT, (lax.Precision.DEFAULT,) * 2)
+    )

@@ -1,0 +1,67 @@
+"""A plan, which both running and `explain` read."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxconv._arrays.schedule import Schedule
+from jaxconv._lowerings.registry import LOWERINGS
+from jaxconv._planner.rewrites import Rewrite
+from jaxconv._spec import dtypes
+from jaxconv._spec.problem import Task
+from jaxconv._spec.sizes import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How one task is computed: rewrites, outermost first, and then a lowering."""
+
+    task: Task  # Of one shard, if there are shards.
+    lowering: str | None  # None where the result is all zeros.
+    schedule: Schedule
+    rewrites: tuple[Rewrite, ...] = ()
+    shards: Shape = ()  # Into how many parts each batch axis is split, if at all.
+    reason: str = dataclasses.field(default="", compare=False)
+    seconds: Mapping[str, float] = dataclasses.field(default_factory=dict, compare=False)
+
+    def replace(self, **changes: Any) -> "Plan":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def innermost(self) -> Task:
+        """The task that the lowering sees."""
+        return self.rewrites[-1].inner if self.rewrites else self.task
+
+    @property
+    def repeats(self) -> int:
+        """How often the lowering runs."""
+        return functools.reduce(lambda n, rewrite: n * rewrite.repeats, self.rewrites, 1)
+
+    @property
+    def copies(self) -> int:
+        """The bytes held besides a block of columns."""
+        return self.schedule.copies + sum(rewrite.copies for rewrite in self.rewrites)
+
+    def run(self, *operands: Array) -> Array:
+        """Computes the task on operands with one batch axis."""
+        if self.lowering is None:
+            return jnp.zeros(self.task.result_shape, self.task.dtype)
+        if not dtypes.are_bytes(*(a.dtype for a in operands)):
+            operands = tuple(a.astype(self.task.operand_dtype) for a in operands)
+        return self._run_from(0, LOWERINGS[self.lowering].computes, *operands)
+
+    def _run_from(self, depth: int, computes: Any, *operands: Array) -> Array:
+        if depth < len(self.rewrites):
+            p, rest = (
+                self.rewrites[depth].outer,
+                functools.partial(self._run_from, depth + 1, computes),
+            )
+            result = self.rewrites[depth].run(rest, *operands)
+        else:
+            p = self.innermost
+            result = computes[p.op](*operands, p, self.schedule.blocks)
+        return result.astype(p.dtype).reshape(p.result_shape)

@@ -1,0 +1,23 @@
+"""The form of a platform's table of rules."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jaxconv._spec.problem import Task
+
+
+class Rule(NamedTuple):
+    lowering: str
+    reason: str
+    when: Callable[[Task], bool] = lambda p: True
+
+
+class Table(NamedTuple):
+    """The first rule that holds decides, if its lowering computes the task within the memory bound.
+
+    Rules see the task of one shard, with zero padding and only its live taps.
+    """
+
+    rules: Sequence[Rule]
+    # False for candidates of "autotune" that are known to lose, some of them by minutes.
+    worth_timing: Callable[[str, Task], bool]

@@ -1,0 +1,65 @@
+"""What both primitives do when they are lowered: find the target, and trace a function for it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
+
+from jaxconv._primitive.leading_axes import Function
+from jaxconv._spec import dtypes
+from jaxconv._spec.target import PLATFORMS, Target
+
+
+def register(primitive: Primitive, build: Callable[..., Function]) -> None:
+    """Lowers `primitive` as the function `build(target, types, **params)`."""
+    mlir.register_lowering(primitive, functools.partial(_lower, build, "other"))
+    for platform in PLATFORMS:
+        mlir.register_lowering(primitive, functools.partial(_lower, build, platform), platform)
+
+
+def _lower(build: Any, platform: str, ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+    context = ctx.module_context.axis_context
+    target = Target(platform, _device_kind(context), _automatic_devices(context))
+    # The function is traced without shardings in its types, and XLA propagates them.
+    avals = [ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]
+    with (
+        jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
+        jax.disable_jit(False),
+        dtypes.enabled(*(a.dtype for a in (*avals, *ctx.avals_out))),
+    ):
+        compute = build(target, ctx.avals_in, **params)
+        return mlir.lower_fun(compute)(ctx.replace(avals_in=avals), *operands)
+
+
+def _automatic_devices(context: Any) -> int:
+    if isinstance(context, mlir.SPMDAxisContext):
+        mesh = context.mesh.shape
+        return math.prod(mesh[name] for name in mesh if name not in context.manual_axes)
+    return context.num_devices
+
+
+def _device_kind(context: Any) -> str | None:
+    """JAX tells it only through a mesh."""
+    mesh = context.mesh if isinstance(context, mlir.SPMDAxisContext) else context.abstract_mesh
+    device = None if mesh is None else mesh.abstract_mesh.abstract_device
+    return None if device is None else device.device_kind
+
+
+def eagerly(bind: Callable[..., Any], name: str, static: Any, *operands: Any) -> Any:
+    """`bind(static, *operands)` outside any trace, compiled."""
+    # On finding a NaN, jit would run its function again without jit, and so come back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = jax.jit(bind, static_argnums=0)(static, *operands)
+    for kind, find in [("nan", np.isnan), ("inf", np.isinf)]:
+        if getattr(jax.config, f"jax_debug_{kind}s") and any(
+            find(a).any() for a in jax.tree.leaves(results)
+        ):
+            raise FloatingPointError(f"invalid value ({kind}) encountered in jaxconv ({name})")
+    return results

@@ -1,0 +1,39 @@
+"""Keeps the gradient of a 16-bit operand in float32 until its last sum.
+
+Where `vmap` or `shard_map` shares an operand, or a halo copies part of it, JAX adds up the partial
+gradients in the operand's type, which rounds each and can overflow. So the operand is widened to
+float32 before it is shared, and narrowed again just before it is multiplied. No value changes, and
+the products stay 16-bit.
+"""
+
+from collections.abc import Sequence
+
+from jax import Array
+
+from jaxconv._spec import dtypes
+from jaxconv._spec.problem import PASSES, ROLES, Problem
+
+
+def widen(p: Problem, role: str, a: Array, across_devices: bool = False) -> tuple[Problem, Array]:
+    """The problem and the operand to use, if `a` is about to be shared."""
+    if p.op in PASSES and dtypes.is_narrow_float(a.dtype):
+        p, a = p.replace(widened=p.widened | {(role, a.dtype)}), a.astype(dtypes.FLOAT32)
+    if across_devices and role in dict(p.widened):
+        p = p.replace(summed_across_devices=p.summed_across_devices | {role})
+    return p, a
+
+
+def narrow(p: Problem, operands: Sequence[Array]) -> list[Array]:
+    """The operands in their true types."""
+    dtypes = dict(p.widened)
+    return [
+        a.astype(dtypes[role]) if role in dtypes else a for role, a in zip(ROLES[p.op], operands)
+    ]
+
+
+def to_compute(p: Problem) -> Problem:
+    """`p` on narrowed operands. A gradient that turns out to be complete needs no extra bits."""
+    role = ROLES[p.op][-1]
+    partial = p.lanes > 0 or role in p.summed_across_devices
+    dtype = p.dtype if partial else dict(p.widened).get(role, p.dtype)
+    return p.replace(dtype=dtype, widened=frozenset(), summed_across_devices=frozenset())

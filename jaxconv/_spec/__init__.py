@@ -1,0 +1,1 @@
+"""Descriptions of what to compute and where. No arrays."""

@@ -1,0 +1,88 @@
+"""Windows along one spatial axis."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxconv._spec.sizes import Shape, ceil_div
+
+
+def spans(kernel: Shape, dilation: Shape) -> Shape:
+    """The length that a window covers along each axis."""
+    return tuple((k - 1) * d + 1 for k, d in zip(kernel, dilation))
+
+
+def mirrored_padding(span: int, padding: Sequence[int]) -> tuple[int, int]:
+    """The padding of the output under which the reversed window visits each input position."""
+    low, high = padding
+    return span - 1 - low, span - 1 - high
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """Tap `t` of window `o` reads an input of `size` at `o * stride + t * dilation - low`.
+
+    With `inflation`, which is lax's `lhs_dilation`, the input's elements lie that far apart.
+    """
+
+    size: int
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    low: int = 0
+    high: int = 0
+    mode: str = "zeros"
+    inflation: int = 1
+
+    def replace(self, **changes: Any) -> "Axis":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def length(self) -> int:
+        return max((self.size - 1) * self.inflation + 1, 0)
+
+    @property
+    def padded(self) -> int:
+        return self.length + self.low + self.high
+
+    @property
+    def out(self) -> int:
+        """The number of windows."""
+        return (self.padded - self.span) // self.stride + 1
+
+    def footprint(self, windows: int) -> int:
+        """The length of padded input under adjacent windows."""
+        return (windows - 1) * self.stride + self.span
+
+    def fitted(self, windows: int | None = None) -> "Axis":
+        """With the high padding at which the last window ends. By default their number stays."""
+        return self.replace(high=self.footprint(windows or self.out) - self.length - self.low)
+
+    def mirrored(self) -> "Axis":
+        """At stride 1, the windows over the output that reach each input position."""
+        low, high = mirrored_padding(self.span, (self.low, self.high))
+        return self.replace(size=self.out, low=low, high=high)
+
+    def extended(self) -> "Axis":
+        """The same windows over an input that already holds any padding other than zeros."""
+        if self.mode == "zeros":
+            return self
+        size = self.size + max(self.low, 0) + max(self.high, 0)
+        return self.replace(size=size, low=min(self.low, 0), high=min(self.high, 0), mode="zeros")
+
+    @property
+    def live_taps(self) -> range:
+        """All taps but those at either end that read only padding."""
+        first = ceil_div(self.low - (self.out - 1) * self.stride, self.dilation)
+        return range(
+            max(first, 0), min(ceil_div(self.length + self.low, self.dilation), self.kernel)
+        )
+
+    def with_taps(self, taps: range) -> "Axis":
+        low = self.low - taps.start * self.dilation
+        high = self.high - (self.kernel - taps.stop) * self.dilation
+        return self.replace(kernel=len(taps), low=low, high=high)

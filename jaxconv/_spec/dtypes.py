@@ -1,0 +1,119 @@
+"""The types in which operands are multiplied, summed and returned."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+FLOAT32 = np.dtype("float32")
+INT32 = np.dtype("int32")
+
+BOOL, INTEGER, FLOAT, COMPLEX = range(4)
+
+
+def of(a: Any) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(a.dtype))
+
+
+def kind(dtype: DTypeLike) -> int:
+    families: list[Any] = [jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating]
+    for number, family in enumerate(families):
+        if jnp.issubdtype(dtype, family):
+            return number
+    raise TypeError(f"expected a bool, integer, float or complex dtype, got {dtype}.")
+
+
+def are_bytes(*dtypes: np.dtype) -> bool:
+    """Whether all are int8 or uint8, which a GEMM takes in any mix."""
+    return all(dtype in (np.int8, np.uint8) for dtype in dtypes)
+
+
+def wider(a: np.dtype, b: np.dtype) -> np.dtype:
+    """The type to compute in for two of one kind. Unlike promotion, it never changes kind."""
+    if a != b and a.itemsize == b.itemsize and kind(a) == FLOAT:
+        return FLOAT32
+    if a != b and are_bytes(a, b):
+        return np.dtype("int16")
+    return max(b, a, key=lambda dtype: dtype.itemsize)
+
+
+def accumulator(operand: np.dtype, result: np.dtype) -> np.dtype:
+    """The type of every sum. Integers wrap alike whether they are narrowed early or late."""
+    least = FLOAT32 if kind(result) >= FLOAT else INT32
+    return wider(least, wider(operand, result))
+
+
+def result_type(name: str, requested: DTypeLike | None, default: np.dtype) -> np.dtype:
+    """The type that argument `name` asks for, given values of type `default`."""
+    if requested is None:
+        return default
+    try:
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(requested))
+    except TypeError:
+        raise TypeError(f"{name} must be a dtype, got {requested!r}.") from None
+    if kind(default) == COMPLEX and kind(dtype) != COMPLEX:
+        raise TypeError(f"{name}={dtype} would drop the imaginary part; use a complex type.")
+    return dtype
+
+
+def pass_types(a: Any, b: Any, preferred: DTypeLike | None) -> tuple[np.dtype, np.dtype]:
+    """The type that both operands of a pass take, and the type of its result."""
+    operand = np.dtype(jnp.result_type(*(v if isinstance(v, jax.Array) else of(v) for v in (a, b))))
+    if kind(operand) == BOOL:
+        operand = INT32
+    result = result_type("preferred_element_type", preferred, operand)
+    if kind(result) < kind(operand):
+        raise TypeError(
+            f"preferred_element_type={result} cannot hold sums of {operand}. "
+            "Ask for a type of the same kind, and convert the result."
+        )
+    if kind(result) > kind(operand):
+        operand = accumulator(result, result) if kind(operand) == INTEGER else _complex(operand)
+    return operand, result
+
+
+def _complex(real: np.dtype) -> np.dtype:
+    return np.dtype("complex128" if real.itemsize == 8 else "complex64")
+
+
+def is_narrow_float(dtype: np.dtype) -> bool:
+    return kind(dtype) == FLOAT and dtype.itemsize < FLOAT32.itemsize
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    return FLOAT32 if is_narrow_float(dtype) else dtype
+
+
+def enabled(*dtypes: np.dtype) -> AbstractContextManager[Any]:
+    """A context in which `dtypes` exist, for code traced after the user's `enable_x64` ended."""
+    lacking = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
+    return jax.enable_x64(True) if lacking else nullcontext()
+
+
+def is_dot_algorithm(precision: Any) -> bool:
+    return isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+
+
+def precision(value: Any) -> Any:
+    """A hashable precision. The ambient default is read now, as lowering may come later."""
+    if value is None:
+        value = jax.config.jax_default_matmul_precision or "default"  # type: ignore[attr-defined]
+    if is_dot_algorithm(value):
+        return value
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return tuple(map(precision, value))
+    if isinstance(value, str) and value.upper() in lax.DotAlgorithmPreset.__members__.keys() - {
+        "DEFAULT"
+    }:
+        return lax.DotAlgorithmPreset[value.upper()]
+    try:
+        return lax.Precision(value.lower() if isinstance(value, str) else value)
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"precision must be None, 'default', 'high', 'highest', a jax.lax.Precision or a pair "
+            f"of them, got {value!r}."
+        ) from None

@@ -1,0 +1,104 @@
+"""Where the windows of a convolution lie."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.sizes import INDEX_LIMIT, Shape
+
+
+def channels_last_numbers(rank: int) -> jax.lax.ConvDimensionNumbers:
+    """Our layout in lax's words: `(N, *S, C)` for both images, and `(*K, C, O)` for the kernel."""
+    image = (0, rank + 1, *range(1, rank + 1))
+    return jax.lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)
+
+
+def _per_axis(name: str) -> "functools.cached_property[Shape]":
+    return functools.cached_property(lambda g: tuple(getattr(axis, name) for axis in g.axes))
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """One `Axis` per spatial axis, whose properties it also gives as tuples."""
+
+    axes: tuple[Axis, ...]
+
+    size = _per_axis("size")
+    kernel = _per_axis("kernel")
+    stride = _per_axis("stride")
+    dilation = _per_axis("dilation")
+    low = _per_axis("low")
+    span = _per_axis("span")
+    padded = _per_axis("padded")
+    out = _per_axis("out")
+
+    @property
+    def padding(self) -> list[tuple[int, int]]:
+        return [(axis.low, axis.high) for axis in self.axes]
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.size)
+
+    @property
+    def windows(self) -> int:
+        return math.prod(self.out)
+
+    @property
+    def reach(self) -> int:
+        """The positions of one example once it is padded, and before it is cropped."""
+        return math.prod(a.size + max(a.low, 0) + max(a.high, 0) for a in self.axes)
+
+    @property
+    def unit_stride(self) -> bool:
+        return all(a.stride == a.inflation == 1 for a in self.axes)
+
+    @property
+    def inflated(self) -> bool:
+        return any(a.inflation > 1 for a in self.axes)
+
+    def footprint(self, windows: Shape) -> Shape:
+        """The extent of padded input under a box of adjacent windows."""
+        return tuple(map(Axis.footprint, self.axes, windows))
+
+    def map(self, change: Callable[[Axis], Axis]) -> "Geometry":
+        return Geometry(tuple(map(change, self.axes)))
+
+    def extended(self) -> "Geometry":
+        return self.map(Axis.extended)
+
+    def mirrored(self) -> "Geometry":
+        return self.map(Axis.mirrored)
+
+    def check(self) -> "Geometry":
+        """Returns `self` if every axis has room for a window and every index fits."""
+        for number, a in enumerate(self.axes):
+            if a.padded < a.span:
+                raise ValueError(
+                    f"spatial axis {number} has no room for a window: size {a.size} with padding "
+                    f"{a.low, a.high} gives {a.padded}, but kernel size {a.kernel} with dilation "
+                    f"{a.dilation} needs at least {a.span}."
+                )
+            if a.size == 0 and a.mode != "zeros":
+                raise ValueError(
+                    f"padding_mode={a.mode!r} has nothing to repeat: spatial axis {number} "
+                    "is empty. Use padding_mode='zeros'."
+                )
+        if self.reach >= INDEX_LIMIT:
+            raise ValueError(
+                f"size {self.size} with padding {self.padding} gives "
+                f"{self.reach} positions per example, but there must be fewer than 2**31."
+            )
+        return self

@@ -1,0 +1,135 @@
+"""A frozen description of one operation: as it is traced, and as it is lowered."""
+
+import dataclasses
+import enum
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from jaxconv._spec import dtypes
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.sizes import Shape, known
+from jaxconv._spec.target import Target
+
+
+class Op(enum.Enum):
+    """The five operations. Operands are in the order of the public functions."""
+
+    FORWARD = "forward"  # (x, kernel) -> y
+    INPUT_GRAD = "input gradient"  # (y, kernel) -> x
+    KERNEL_GRAD = "kernel gradient"  # (x, y) -> kernel
+    IM2COL = "im2col"  # (x,) -> columns
+    COL2IM = "col2im"  # (columns,) -> x
+
+
+PASSES = (Op.FORWARD, Op.INPUT_GRAD, Op.KERNEL_GRAD)
+
+# The arrays that each operation takes, then the one that it returns.
+ROLES = {
+    Op.FORWARD: ("x", "kernel", "y"),
+    Op.INPUT_GRAD: ("y", "kernel", "x"),
+    Op.KERNEL_GRAD: ("x", "y", "kernel"),
+    Op.IM2COL: ("x", "columns"),
+    Op.COL2IM: ("columns", "x"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One operation on channels-last arrays, with `channels` in `x` and `features` in `y`."""
+
+    op: Op
+    geometry: Geometry
+    channels: int
+    dtype: np.dtype  # of the result
+    operand_dtype: np.dtype  # which holds the values of all operands
+    features: int = 0
+    groups: int = 1
+    precision: Any = None
+    algorithm: str = "auto"
+    workspace: int | None = None
+    exact: bool = True
+    taps_first: bool = False  # Whether columns are `(*K, *out, 1)`, not `(*out, *K, C)`.
+    # Leading axes that all arrays share, the kernel too: independent problems made by `vmap`.
+    lanes: int = 0
+    # Roles that may arrive as float32 but hold values of a narrower type. See `widening`.
+    widened: frozenset[tuple[str, np.dtype]] = frozenset()
+    summed_across_devices: frozenset[str] = frozenset()  # Those of them whose gradient is partial.
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def on(self, batch: int, target: Target) -> "Task":
+        fields: dict[str, Any] = vars(self) | {"lanes": 0, "batch": batch, "target": target}
+        return Task(**fields)
+
+    @property
+    def operand_roles(self) -> tuple[str, ...]:
+        return ROLES[self.op][:-1]
+
+    @property
+    def result_role(self) -> str:
+        return ROLES[self.op][-1]
+
+    def shape(self, role: str, batch: Shape) -> Shape:
+        """The shape of an array in `ROLES`, without lanes."""
+        g = self.geometry
+        grid = (*g.kernel, *g.out) if self.taps_first else (*g.out, *g.kernel)
+        return {
+            "x": (*batch, *g.size, self.channels),
+            "y": (*batch, *g.out, self.features),
+            "columns": (*batch, *grid, self.channels),
+            "kernel": (*g.kernel, self.group_channels, self.features),
+        }[role]
+
+    def batch_shape(self, first_operand: Shape) -> Shape:
+        """The batch axes of the first operand, which is never the kernel."""
+        return first_operand[self.lanes : -len(self.shape(ROLES[self.op][0], ()))]
+
+    @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def group_features(self) -> int:
+        return self.features // self.groups
+
+    @property
+    def accumulator(self) -> np.dtype:
+        return dtypes.accumulator(self.operand_dtype, self.dtype)
+
+    def mirrored(self) -> Self:
+        """At stride 1, the same pass with `x` and `y` exchanged and the taps reversed."""
+        op = {Op.FORWARD: Op.INPUT_GRAD, Op.INPUT_GRAD: Op.FORWARD}.get(self.op, self.op)
+        geometry = self.geometry.mirrored()
+        return self.replace(
+            op=op, geometry=geometry, channels=self.features, features=self.channels
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task(Problem):
+    """A problem with what only lowering tells: its one merged batch axis, and its target."""
+
+    batch: int
+    target: Target
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.shape(self.result_role, (self.batch,))
+
+    @property
+    def known_batch(self) -> int:
+        return known(self.batch)
+
+    def elements(self, role: str) -> int:
+        return math.prod(self.shape(role, (self.known_batch,)))
+
+    def nbytes(self, role: str) -> int:
+        dtype = self.dtype if role == self.result_role else self.operand_dtype
+        return self.elements(role) * dtype.itemsize
+
+    @property
+    def empty(self) -> bool:
+        return not all(map(self.elements, ROLES[self.op]))

@@ -1,0 +1,86 @@
+"""What takes the place of one XLA convolution, and the warning where nothing can."""
+
+import dataclasses
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.extend import source_info_util
+
+from jaxconv._ops.arguments import Planning
+from jaxconv._spec import dtypes
+from jaxconv.compat.lax import conv_general_dilated
+
+# A user knows a layer by the line that calls it, not by the line in its library.
+_LIBRARIES = ("jax", "jaxconv", "flax", "equinox", "haiku", "keras", "functools", "contextlib")
+
+
+class Site(NamedTuple):
+    """One use of a primitive."""
+
+    types: list[Any]
+    params: dict[str, Any]
+    source: source_info_util.SourceInfo
+
+    @property
+    def operands(self) -> str:
+        return " and ".join(aval.str_short() for aval in self.types)
+
+    @property
+    def line(self) -> str:
+        """`file:line` of the innermost caller outside the libraries."""
+        modules = [sys.modules[name] for name in _LIBRARIES if name in sys.modules]
+        skipped = tuple(str(module.__file__).removesuffix("__init__.py") for module in modules)
+        frames: list[Any] = self.source.traceback.frames if self.source.traceback else []
+        lines = (
+            f"{os.path.basename(frame.file_name)}:{frame.line_num}"
+            for frame in frames
+            if not frame.file_name.startswith(skipped)
+        )
+        return next(lines, source_info_util.summarize(self.source))
+
+
+@dataclasses.dataclass(frozen=True)
+class Replacer:
+    planning: Planning
+    _warned: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
+
+    def replace(self, site: Site) -> Callable[..., Array] | None:
+        """One `jit` call on the two operands, or None if jaxconv cannot compute it."""
+        result, _ = lax.conv_general_dilated_p.abstract_eval(*site.types, **site.params)
+        options = site.params | vars(self.planning)
+        options["out_sharding"] = result.sharding if result.sharding.mesh.explicit_axes else None
+        # None was resolved when lax was called. It must not pick up a later default.
+        options["precision"] = options["precision"] or lax.Precision.DEFAULT
+
+        def ours(lhs: Array, rhs: Array) -> Array:
+            with dtypes.enabled(site.types[0].dtype, result.dtype):
+                return jaxconv_convolution(tuple(options.items()), lhs, rhs)
+
+        try:
+            (call,) = jax.make_jaxpr(ours)(*site.types).eqns
+        except (TypeError, ValueError) as error:
+            self.leave(site, str(error).splitlines()[0].rstrip("."))
+            return None
+        if any(eqn.primitive is lax.conv_general_dilated_p for eqn in call.params["jaxpr"].eqns):
+            self.leave(site, "only batch axes may be symbolic")  # `compat.lax` handed it back.
+            return None
+        return ours
+
+    def leave(self, site: Site, reason: str) -> None:
+        message = (
+            f"jaxconv.swap left the convolution of {site.operands} at {site.line} to XLA: {reason}."
+        )
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def jaxconv_convolution(options: tuple[tuple[str, Any], ...], lhs: Array, rhs: Array) -> Array:
+    return conv_general_dilated(lhs, rhs, **dict(options))

@@ -1,0 +1,80 @@
+"""The table that `swap(fn).explain` returns."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend import core
+
+from jaxconv._ops.explain import Explanation
+from jaxconv._ops.table import Table
+from jaxconv._planner.autotune import default_device
+from jaxconv._primitive import operation
+from jaxconv._spec.target import Target
+from jaxconv.compat._swap.replacement import Replacer, Site
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    source: str
+    scope: str  # The names that Flax and `jax.named_scope` give.
+    operands: str
+    plan: Explanation | None = None
+    left_because: str | None = None
+
+    def cells(self) -> list[str]:
+        if self.left_because:
+            outcome = f"left to XLA: {self.left_because}"
+        elif self.plan:
+            outcome = ", ".join(f"{step.name}: {step.lowering}" for step in self.plan.steps)
+        else:
+            outcome = "nothing to compute"
+        return [self.source, self.scope, self.operands, outcome]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Table):
+    """The XLA convolutions of one call, in order. Its fields may change between releases."""
+
+    convolutions: tuple[Convolution, ...]
+
+    def _rows(self) -> list[list[str]]:
+        if not self.convolutions:
+            return [["no XLA convolution was found, so swap changes nothing"]]
+        rows = [["source", "scope", "operands", "plan"], *(c.cells() for c in self.convolutions)]
+        scoped = any(c.scope for c in self.convolutions)
+        return rows if scoped else [[row[0], *row[2:]] for row in rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recorder(Replacer):
+    """Decides as `Replacer` does, and notes each decision."""
+
+    found: list[Convolution] = dataclasses.field(default_factory=list, compare=False)
+
+    def replace(self, site: Site) -> Callable[..., Array] | None:
+        if (ours := super().replace(site)) is not None:
+            self._note(site, plan=next(_plans(jax.make_jaxpr(ours)(*site.types)), None))
+        return ours
+
+    def leave(self, site: Site, reason: str) -> None:
+        self._note(site, left_because=reason)
+
+    def _note(self, site: Site, **outcome: Any) -> None:
+        scope = str(site.source.name_stack)
+        self.found.append(Convolution(site.line, scope, site.operands, **outcome))
+
+
+def _plans(jaxpr: Any) -> Iterator[Explanation]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is operation.primitive:
+            p, image = eqn.params["problem"], eqn.invars[0].aval
+            mesh, split = image.sharding.mesh, bool(operation.split_axes(image, p))
+            devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+            target = Target(default_device().platform, None, devices, split)
+            yield Explanation.of(p, p.batch_shape(image.shape), target)
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _plans(inner)

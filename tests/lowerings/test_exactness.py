@@ -1,0 +1,196 @@
+"""Each result is a sum of the products in its own window, and nothing else."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxconv
+from jaxconv._lowerings.registry import LOWERINGS
+from jaxconv._planner import autotune
+from jaxconv.compat import lax as compat_lax
+from jaxconv.compat import torch as compat_torch
+from tests import reference
+from tests.helpers import assert_close, assert_same_bits, cpu_mesh, random, shaped, with_gradients
+
+P = functools.partial
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rule for the CPU")
+
+
+def windows(kernel, padding, stride=(1, 1), dilation=(1, 1), modes=("zeros",) * 2):
+    return reference.Windows((22, 25), kernel, stride, dilation, padding, modes)
+
+
+CROPPED = windows((3, 2), ((1, 1), (-2, 0)))
+VALID = windows((3, 3), ((0, 0), (0, 0)))
+GAPS = windows((2, 3), ((1, 0), (-1, 1)), stride=(3, 4))
+STRIDED = windows((4, 2), ((2, 0), (0, -1)), (2, 1), (1, 3), ("reflect", "zeros"))
+
+# algorithm, windows, channels, features, groups. Twice the channels makes a pass run mirrored.
+LAYERS = [
+    ("auto", VALID, 64, 80, 1),
+    ("auto", CROPPED, 128, 64, 1),
+    ("autotune", VALID, 64, 80, 1),
+    ("im2col", CROPPED, 128, 96, 1),
+    ("im2col", VALID, 24, 4, 2),
+    ("im2col", STRIDED, 6, 4, 2),
+    ("im2col", GAPS, 3, 4, 1),
+    ("reshape", GAPS, 6, 4, 2),
+    ("reshape", windows((1, 1), ((-1, 1), (0, -2))), 8, 3, 1),
+    ("depthwise", CROPPED, 4, 8, 4),
+    ("depthwise", GAPS, 5, 5, 5),
+    ("grouped", CROPPED, 8, 6, 2),
+    ("grouped", STRIDED, 4, 6, 2),
+    ("planar", CROPPED, 16, 2, 1),
+    ("planar", GAPS, 4, 6, 2),
+    ("polyphase", STRIDED, 4, 6, 2),
+    ("polyphase", GAPS, 3, 4, 1),
+    ("xla", CROPPED, 64, 80, 1),
+    ("xla", STRIDED, 3, 4, 1),
+]
+
+
+def test_every_exact_lowering_takes_part():
+    assert {layer[0] for layer in LAYERS} >= LOWERINGS.keys() - {"winograd"}
+
+
+@pytest.mark.parametrize(("algorithm", "w", "channels", "features", "groups"), LAYERS)
+def test_what_a_sum_does_not_cover_cannot_change_it(rng, algorithm, w, channels, features, groups):
+    x, dy = random(rng, (3, *w.size, channels)), random(rng, (3, *w.out, features))
+    kernel = random(rng, (*w.kernel, channels // groups, features))
+    options = {"stride": w.stride, "padding": w.padding, "dilation": w.dilation, "groups": groups}
+    options |= {"padding_mode": w.modes, "algorithm": algorithm}
+    if channels < 64:
+        options["workspace"] = 7000
+    elif algorithm != "xla" and jax.default_backend() == "cpu":
+        loose = jaxconv.explain(x, kernel, **options | {"algorithm": "auto"}, exact=False)
+        assert "winograd" in repr(loose)
+    step = with_gradients(P(jaxconv.conv, **options))
+    clean = step(x, kernel, dy)
+
+    def spots(a):
+        """Corners and edges, which only some taps read, and a pixel in the middle."""
+        mask = np.zeros(a.shape, bool)
+        mask[0, 0, 0, 0] = mask[2, -1, -1, -1] = mask[1, 0, 2, 1] = mask[1, 4, 3, 0] = True
+        return mask
+
+    ones = np.ones_like
+    y_hit, _, kernel_hit = hits(spots(x), ones(kernel), ones(dy), w, groups)
+    _, x_hit, _ = hits(ones(x), ones(kernel), spots(dy), w, groups)
+    # A tap that reads padding may multiply its zero by the cotangent.
+    feature_hit = spots(dy).any((0, 1, 2))
+    for poison in (1e9, np.nan, -np.inf):
+        y, dx, dkernel = step(np.where(spots(x), poison, x), kernel, dy)
+        assert_same_bits(y, clean[0], ~y_hit)
+        assert_same_bits(dx, clean[1])
+        assert_same_bits(dkernel, clean[2], ~kernel_hit)
+        _, dx, by_dy = step(x, kernel, np.where(spots(dy), poison, dy))
+        assert_same_bits(dx, clean[1], ~x_hit)
+        assert_same_bits(by_dy, clean[2], ~feature_hit)
+        if not np.isfinite(poison):
+            for result, hit in [(y, y_hit), (dkernel, kernel_hit), (dx, x_hit)]:
+                np.testing.assert_array_equal(np.isfinite(result), ~hit)
+
+
+def hits(x, kernel, dy, w, groups):
+    """Which results have a term that is not zero."""
+    return [a > 0 for a in reference.passes(*map(np.float32, (x, kernel, dy)), w, groups)]
+
+
+@pytest.mark.parametrize(("padding", "tainted"), [([(-1, 0)], []), ("VALID", [0])])
+def test_a_nan_reaches_only_the_taps_that_read_it(rng, padding, tainted):
+    x, kernel = random(rng, (1, 10, 8)), random(rng, (3, 8, 4))
+    x[0, 0] = np.nan
+    grad = jax.grad(lambda k: jaxconv.conv(x, k, padding=padding).sum())(kernel)
+    assert np.flatnonzero(np.isnan(grad).any((1, 2))).tolist() == tainted
+
+
+def test_an_infinity_keeps_its_sign_in_the_kernel_gradient():
+    x, dy = np.ones((1, 10, 8), np.float32), np.ones((1, 8, 2), np.float32)
+    x[0, 1, 0], dy[0, 0] = np.inf, -1
+    grad = jaxconv.conv_kernel_grad(x, dy, (3,))
+    np.testing.assert_array_equal(grad[:, 0, 0], [np.inf, -np.inf, 6])
+
+
+def test_an_empty_chunk_reads_nothing():
+    x, kernel, state = jnp.ones((0, 2)), jnp.ones((3, 2, 4)), jnp.full((2, 2), jnp.nan)
+    grad = jax.grad(lambda k: jaxconv.causal_conv_step(x, k, state)[0].sum())(kernel)
+    np.testing.assert_array_equal(grad, 0)
+
+
+def test_a_causal_layer_never_reads_the_future(rng):
+    x, kernel = random(rng, (4, 512, 256)), random(rng, (3, 256, 256))
+    past = np.arange(512)[:, None] < 258
+    step = with_gradients(P(jaxconv.conv, padding="CAUSAL"))
+    dy = random(rng, x.shape) * past
+    y, dx, _ = step(x, kernel, dy)
+    np.testing.assert_array_equal(dx[:, 258:], 0)
+    for future in (1e9, np.nan):
+        assert_same_bits(step(np.where(past, x, future), kernel, dy)[0], y, past)
+
+
+def test_a_masked_kernel_gives_masked_pixels_no_gradient(rng):
+    x, kernel = random(rng, (4, 32, 32, 64)), random(rng, (3, 3, 64, 64))
+    kernel.reshape(9, -1)[4:] = 0
+    swapped = jaxconv.swap(P(reference.lax_conv, padding="SAME"))
+    grad = jax.grad(lambda x: swapped(x, kernel)[0, 13, 18].sum())(x)
+    assert np.argwhere(np.any(grad, -1)).tolist() == [
+        *([0, 12, column] for column in (17, 18, 19)),
+        [0, 13, 17],
+    ]
+
+
+def test_large_values_that_share_no_window_cost_no_accuracy(rng):
+    x, dy = random(rng, (4, 34, 34, 64)), random(rng, (4, 32, 32, 64))
+    x[0, 9, 9] = dy[0, 11, 11] = 1e6
+    w = reference.Windows((34, 34), (3, 3), (1, 1), (1, 1), ((0, 0),) * 2, ("zeros",) * 2)
+    expected = reference.passes(x, np.zeros((3, 3, 64, 64)), dy, w)[2]
+    assert_close(jaxconv.conv_kernel_grad(x, dy, (3, 3)), expected)
+
+
+LAST, FIRST = [(8, 512, 192), (3, 192, 192)], [(8, 192, 512), (192, 192, 3)]
+BY_ROWS = {"mesh": cpu_mesh({"rows": 2}, jax.sharding.AxisType.Auto), "spec": jax.P(None, "rows")}
+ENTRANCES = {
+    "conv": (jaxconv.conv, LAST),
+    "conv_transpose": (jaxconv.conv_transpose, LAST),
+    "conv_kernel_grad": (P(jaxconv.conv_kernel_grad, kernel_size=(3,), padding=1), LAST[:1] * 2),
+    "causal_conv_step": (jaxconv.causal_conv_step, LAST),
+    "sharded_conv": (P(jaxconv.sharded_conv, padding=1, **BY_ROWS), LAST),
+    "sharded_conv_transpose": (P(jaxconv.sharded_conv_transpose, padding=1, **BY_ROWS), LAST),
+    "swap": (lambda *a, **options: jaxconv.swap(lax.conv, **options)(*a, (1,), "SAME"), FIRST),
+    "lax.conv": (P(compat_lax.conv, window_strides=(1,), padding="SAME"), FIRST),
+    "lax.conv_transpose": (P(compat_lax.conv_transpose, strides=(1,), padding="SAME"), LAST),
+    "torch.conv1d": (compat_torch.conv1d, FIRST),
+    "torch.conv_transpose1d": (compat_torch.conv_transpose1d, FIRST),
+}
+
+
+@on_cpu
+@pytest.mark.parametrize("name", ENTRANCES)
+def test_only_exact_false_or_its_name_allows_winograd(name):
+    f, shapes = ENTRANCES[name]
+
+    def gemms(**options):
+        text = jax.jit(P(f, **options)).lower(*(shaped(*s) for s in shapes)).as_text()
+        return text.count("stablehlo.dot_general")
+
+    assert gemms() == gemms(exact=True) == gemms(algorithm="im2col", exact=False) == 1
+    assert gemms(exact=False) == gemms(algorithm="winograd") == 4  # Three are its transforms.
+    with jax.default_matmul_precision("highest"):
+        assert gemms(exact=False) == 1
+    with pytest.raises(TypeError, match="exact must be True or False"):
+        gemms(exact="no")
+
+
+@pytest.mark.parametrize(
+    ("options", "tried"),
+    [({}, False), ({"exact": False}, True), ({"exact": False, "precision": "highest"}, False)],
+)
+def test_autotune_tries_winograd_only_where_it_is_allowed(monkeypatch, options, tried):
+    monkeypatch.setattr(autotune, "measure", lambda plans: {plan.lowering: 1 for plan in plans})
+    options = {"precision": "default", "algorithm": "autotune"} | options
+    for step in jaxconv.explain(shaped(1, 9, 32), shaped(3, 32, 32), **options).steps:
+        assert ("winograd" in step.seconds) == tried

@@ -1,0 +1,177 @@
+"""What "auto" and "autotune" pick, what `explain` reports, and what those picks compute."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxconv import conv, explain
+from jaxconv._planner import autotune
+from tests import reference
+from tests.helpers import assert_close, compiled_text, random, shaped, with_gradients
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rule for the CPU")
+
+
+def lowerings(x, kernel, dtype="float32", **options):
+    plan = explain(shaped(*x, dtype=dtype), shaped(*kernel, dtype=dtype), **options)
+    return {step.lowering for step in plan.steps}
+
+
+@pytest.mark.parametrize("positions", [10007, 10008, 10240])
+def test_awkward_lengths_get_full_blocks(positions):
+    plan = explain(
+        shaped(positions + 2, 32), shaped(3, 32, 32), algorithm="im2col", workspace=2**20
+    )
+    for step in plan.steps:
+        assert step.blocks <= 5
+        assert 0.7 * 2**20 < step.workspace <= 2**20
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "lowering"),
+    [
+        ((3, 3, 1, 32), {"groups": 16}, "depthwise"),
+        ((1, 1, 16, 8), {}, "reshape"),
+        ((4, 4, 16, 8), {"stride": 4}, "reshape"),
+    ],
+)
+def test_auto_picks(kernel, options, lowering):
+    x, kernel = shaped(2, 12, 12, 16), shaped(*kernel)
+    plan = explain(x, kernel, **options)
+    assert {step.lowering for step in plan.steps} == {lowering}
+    assert f"<td>{lowering}</td>" in plan._repr_html_()
+    grad = jax.value_and_grad(lambda *a: jnp.sum(conv(*a, **options) ** 2), (0, 1))
+    absent = {"depthwise": "dot_general", "reshape": "gather"}[lowering]
+    assert f"stablehlo.{absent}" not in jax.jit(grad).lower(x, kernel).as_text()
+
+
+@on_cpu
+def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
+    x, kernel = (8, 30, 30, 96), (3, 3, 96, 96)
+    loose = functools.partial(lowerings, exact=False)
+    assert loose(x, kernel) == {"winograd"}
+    assert "winograd" not in (
+        lowerings(x, kernel)
+        | loose(x, kernel, precision="highest")
+        | loose(x, kernel, precision=("default", "highest"))
+        | loose(x, kernel, "bfloat16")
+        | loose((8, 30, 30, 1024), (3, 3, 1024, 96))
+        | loose((8, 6, 30, 30, 256), (3, 3, 3, 256, 96))
+        | loose((8, 30, 30, 24), (3, 3, 24, 96))
+        | loose(
+            (1, 4, 4, 512), (3, 3, 512, 512)
+        )  # Transforming the kernel costs more than it saves.
+    )
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("size", "kernel", "options", "expected"),
+    [
+        # Too few features for a vector, then too few groups for the kernel gradient's loop.
+        ((20, 24), (3, 3, 1, 8), {"groups": 8}, "grouped grouped grouped"),
+        ((20, 24), (3, 3, 4, 16), {"groups": 4}, "grouped grouped im2col"),
+        # A filter's loop runs where it reads few channels, in contiguous rows.
+        ((20, 24), (3, 3, 3, 8), {}, "grouped planar im2col"),
+        ((20, 24), (3, 3, 6, 3), {}, "im2col grouped im2col"),
+        ((20, 24), (3, 3, 3, 8), {"stride": 2}, "im2col planar im2col"),
+        # Planes need few channels, and rows longer than that.
+        ((20, 24), (3, 3, 5, 32), {"stride": 2}, "im2col im2col im2col"),
+        ((20, 3), (3, 3, 4, 32), {"stride": 2}, "im2col im2col im2col"),
+    ],
+)
+def test_each_side_of_a_rule(size, kernel, options, expected):
+    x = shaped(2, *size, kernel[-2] * options.get("groups", 1))
+    assert [s.lowering for s in explain(x, shaped(*kernel), **options).steps] == expected.split()
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("x", "kernel", "dtype", "stride", "tried"),
+    [
+        ((9, 5), (3, 5, 4), "float32", 1, [True, True, True]),
+        ((9, 5), (3, 5, 4), "float32", 2, [True, False, True]),
+        ((9, 5), (3, 5, 4), "int8", 1, [False, False, False]),
+        ((3, 3, 3, 3, 5), (2, 2, 2, 2, 5, 4), "float32", 1, [False, False, False]),
+    ],
+)
+def test_autotune_tries_xla_only_where_it_may_win(monkeypatch, x, kernel, dtype, stride, tried):
+    monkeypatch.setattr(autotune, "measure", lambda plans: {plan.lowering: 1 for plan in plans})
+    operands = shaped(*x, dtype=dtype), shaped(*kernel, dtype=dtype)
+    plan = explain(*operands, stride=stride, algorithm="autotune")
+    assert ["xla" in step.seconds for step in plan.steps] == tried
+
+
+def test_columns_hold_the_narrower_side():
+    def forward_gemm(size):
+        return explain(shaped(size, 64), shaped(9, 64, 2), algorithm="im2col").steps[0].gemm
+
+    assert forward_gemm(40) == (1, 40, 64, 9 * 2)
+    # Unless that takes far more windows.
+    assert forward_gemm(10) == (1, 2, 9 * 64, 2)
+
+
+@on_cpu
+def test_a_plan_counts_the_blocks_of_every_group():
+    plan = explain(shaped(2, 30, 120), shaped(3, 24, 200), groups=5)
+    assert (plan.steps[0].gemm, plan.steps[0].blocks) == ((1, 56, 72, 40), 5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result", "name"), [("bfloat16", "float32", "bf16"), ("int8", "int32", "i8")]
+)
+def test_narrow_operands_reach_the_gemm(dtype, result, name):
+    f = functools.partial(conv, preferred_element_type=result)
+    text = jax.jit(f).lower(shaped(2, 9, 32, dtype=dtype), shaped(3, 32, 8, dtype=dtype)).as_text()
+    (dot,) = (line for line in text.splitlines() if "dot_general" in line)
+    assert dot.count(f"x{name}>") == 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "groups", "gemms"),
+    [((3, 3, 64, 64), 1, 3), ((3, 3, 64, 16), 1, 3), ((3, 3, 3, 8), 1, 3), ((3, 3, 1, 8), 8, 0)],
+)
+def test_accelerators_get_one_block_and_no_tricks(kernel, groups, gemms):
+    step = with_gradients(functools.partial(conv, padding="SAME", groups=groups, exact=False))
+    shapes = shaped(8, 56, 56, kernel[2] * groups), shaped(*kernel), shaped(8, 56, 56, kernel[3])
+    text = jax.export.export(step, platforms=["cuda"])(*shapes).mlir_module()
+    assert text.count("stablehlo.dot_general") == gemms
+    assert text.count("stablehlo.while") == (0 if gemms else 1)  # Partial sums are a loop.
+    assert "stablehlo.case" not in text
+
+
+def test_autotune_measures_each_pass_once_and_explains_itself(rng):
+    x, kernel, dy = random(rng, (2, 11, 5)), random(rng, (3, 5, 4)), random(rng, (2, 9, 4))
+    before = autotune.measure.cache_info().misses
+    actual = with_gradients(functools.partial(conv, algorithm="autotune"))(x, kernel, dy)
+    assert_close(actual, with_gradients(reference.lax_conv)(x, kernel, dy))
+    plan = explain(x, kernel, algorithm="autotune")
+    assert autotune.measure.cache_info().misses == before + 3
+    assert "measured, ms" in repr(plan)
+    for step in plan.steps:
+        assert {"xla", "im2col"} <= step.seconds.keys()
+        assert step.seconds[step.lowering] == min(step.seconds.values())
+
+
+@on_cpu
+def test_autotune_skips_hopeless_candidates():
+    plan = explain(shaped(1, 64, 32), shaped(4, 1, 32), groups=32, algorithm="autotune")
+    assert not any({"xla", "im2col"} & step.seconds.keys() for step in plan.steps)
+
+
+def test_autotune_follows_the_rules_where_it_cannot_measure(monkeypatch):
+    f = jax.jit(functools.partial(conv, algorithm="autotune"))
+    x, kernel = shaped(2, 13, 5), shaped(3, 5, 4)
+    before = autotune.measure.cache_info()
+    jax.export.export(f, platforms=["tpu"])(x, kernel)
+    jax.export.export(f)(shaped(*jax.export.symbolic_shape("n, 13, 5")), kernel)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert explain(x, kernel, algorithm="autotune") == explain(x, kernel)
+    assert autotune.measure.cache_info() == before
+
+
+def test_xla_is_xla():
+    f = functools.partial(conv, algorithm="xla")
+    assert "convolution(" in compiled_text(f, shaped(2, 9, 9, 16), shaped(3, 3, 16, 16))
