@@ -11,12 +11,25 @@ from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Problem, Task
 
 
+def gemm_type(dtype: np.dtype, p: Task) -> np.dtype:
+    """The type in which an operand of type `dtype` is multiplied."""
+    # Most CPUs lack a 16-bit GEMM, and take half as long again to emulate it.
+    halves = dtype.name in ("bfloat16", "float16") and p.target.has_matrix_units
+    narrow = halves or dtypes.are_bytes(dtype)
+    return dtype if narrow and p.accumulator.itemsize == 4 else p.accumulator
+
+
+def operand(a: Array, p: Task) -> Array:
+    """Converts `a` where that is cheapest: as it is copied, or once for all blocks."""
+    return a.astype(gemm_type(a.dtype, p))
+
+
 def einsum(spec: str, a: Array, b: Array, p: Task) -> Array:
     """A contraction summed in `p.accumulator`."""
-    if dtypes.are_bytes(a.dtype, b.dtype) and p.accumulator.itemsize == 4:
+    a, b = operand(a, p), operand(b, p)
+    if dtypes.are_bytes(a.dtype, b.dtype):
         return _byte_einsum(spec, a, b).astype(p.accumulator)
-    native = {("bfloat16", "float32"), ("float16", "float32")}
-    if a.dtype != b.dtype or (a.dtype.name, p.accumulator.name) not in native:
+    if a.dtype != b.dtype:
         a, b = a.astype(p.accumulator), b.astype(p.accumulator)
     # Without matrix units, lax's convolution ignores a dot algorithm.
     ignored = dtypes.is_dot_algorithm(p.precision) and not p.target.has_matrix_units

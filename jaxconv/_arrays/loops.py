@@ -1,6 +1,7 @@
 """Indices, boxes and loops, in a program whose size does not grow with the arrays."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxconv._spec.target import Target
 
 Index = Any  # A Python int where it is known while tracing, else an int32 array.
 
-UNROLL = 72  # The most terms in one fused sum: 7x7 taps fit, and 3x3 taps of 8 channels.
+UNROLL = 72  # The most terms in one fused sum.
 
 
 def positions(shape: Shape, axis: int) -> Array:
@@ -62,21 +63,33 @@ def repeat(count: int, step: Callable[[Array, Any], Any], initial: Any) -> Any:
     return lax.fori_loop(0, count, lambda i, carry: step(i.astype(np.int32), carry), initial)
 
 
-def sum_terms(count: int, term: Callable[[Index], Array]) -> Array:
-    """`term(0) + ... + term(count - 1)`, in a program whose size is bounded."""
+def sum_terms(count: int, term: Callable[[Index], Array], unroll: int = UNROLL) -> Array:
+    """`term(0) + ... + term(count - 1)`, as one fused sum if there are at most `unroll`."""
 
     def run(first: Index, length: int) -> Array:
         return functools.reduce(lax.add, (term(first + i) for i in range(length)))
 
-    if count <= UNROLL:
+    if count <= unroll:
         return run(0, count)
-    chunk = 16
+    chunk = min(unroll, 16)
     head = (count - 1) % chunk + 1
     # The first terms come first, so that whatever they cache is made outside the loop.
     first = run(0, head)
     return repeat(
         (count - head) // chunk, lambda i, total: total + run(head + i * chunk, chunk), first
     )
+
+
+def products_per_step(grid: Shape, target: Target) -> int:
+    """How many of a grid of weighted terms to add at a time: whole rows of it, where they fit.
+
+    A CPU keeps about a dozen weights in registers. A longer sum takes twice the time per term.
+    """
+    count = math.prod(grid)
+    if count <= 16 or not target.cheap_loops:
+        return min(count, UNROLL)
+    rows = (math.prod(grid[axis:]) for axis in range(len(grid)))
+    return next((n for n in rows if 5 <= n <= 13), 10)
 
 
 def materialize(compute: Callable[[], Array], target: Target) -> Array:

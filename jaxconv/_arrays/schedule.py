@@ -5,7 +5,8 @@ import math
 from typing import Any
 
 from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.loops import UNROLL
+from jaxconv._arrays.gemm import gemm_type
+from jaxconv._arrays.loops import products_per_step
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import MIB, Shape, known
 
@@ -46,7 +47,7 @@ def positions_in(blocks: Blocks) -> int:
 def column_schedule(p: Task) -> Schedule:
     """Blocks for one GEMM per group, between columns and `y`."""
     depth, width = p.geometry.taps * p.group_channels, p.group_features
-    column_type = p.accumulator if p.op is Op.INPUT_GRAD else p.operand_dtype
+    column_type = p.accumulator if p.op is Op.INPUT_GRAD else gemm_type(p.operand_dtype, p)
     if p.op is Op.FORWARD and p.groups == 1 and depth <= width and p.dtype == p.accumulator:
         # One GEMM writes the result in place, where blocks would zero it and copy into it. For a
         # result that is wider than the columns, that is worth more than keeping them in cache.
@@ -80,6 +81,7 @@ def wide_bytes(p: Task, role: str) -> int:
     return p.elements(role) * p.accumulator.itemsize
 
 
-def running_total_bytes(p: Task, terms: int) -> int:
-    """The size of the wide result that `sum_terms` keeps where it loops."""
-    return wide_bytes(p, p.result_role) if terms > UNROLL else 0
+def running_total_bytes(p: Task, grid: Shape) -> int:
+    """The size of the wide result that a sum over `grid` keeps, where it loops and is narrowed."""
+    loops = products_per_step(grid, p.target) < math.prod(grid)
+    return wide_bytes(p, p.result_role) if loops and p.dtype != p.accumulator else 0

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxconv._arrays import partial_sums
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels, take_rows, tap_reader
-from jaxconv._arrays.loops import Index, materialize, read, sum_terms, unravel
+from jaxconv._arrays.loops import Index, materialize, products_per_step, read, sum_terms, unravel
 from jaxconv._arrays.overlap_add import sum_over_windows
 from jaxconv._arrays.schedule import Schedule, running_total_bytes, wide_bytes
 from jaxconv._lowerings.interface import Lowering
@@ -57,7 +57,7 @@ def _correlate(x: Array, weights: Array, g: Geometry, p: Task) -> Array:
         pixels = read_tap(unravel(tap, g.kernel)).astype(p.accumulator)
         return lax.mul(pixels, lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim))
 
-    return sum_terms(g.taps, term)
+    return sum_terms(g.taps, term, products_per_step(g.kernel, p.target))
 
 
 def _spread(dy: Array, weights: Array, p: Task) -> Array:
@@ -79,7 +79,7 @@ def _schedule(p: Task) -> Schedule:
     repeated = p.group_features * wide_bytes(p, "x") if p.group_features > 1 else 0
     if p.op is Op.KERNEL_GRAD:
         return partial_sums.schedule(p).replace(copies=repeated)
-    return Schedule.at_once(p, repeated + running_total_bytes(p, p.geometry.taps))
+    return Schedule.at_once(p, repeated + running_total_bytes(p, p.geometry.kernel))
 
 
 def _obstacle(p: Problem) -> str | None:

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxconv._arrays import partial_sums
 from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.loops import Index, materialize, read, sum_terms, unravel
+from jaxconv._arrays.loops import Index, materialize, products_per_step, read, sum_terms, unravel
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.schedule import Schedule, padded_bytes, running_total_bytes
 from jaxconv._lowerings.interface import Lowering
@@ -30,7 +30,8 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         weight = lax.broadcast_to_rank(read(weights, [number], (1,)), pixels.ndim)
         return pixels.astype(p.accumulator) * weight
 
-    return materialize(lambda: sum_terms(len(weights), term).astype(p.dtype), p.target)
+    step = products_per_step((*g.kernel, p.group_channels), p.target)
+    return materialize(lambda: sum_terms(len(weights), term, step).astype(p.dtype), p.target)
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
@@ -48,7 +49,7 @@ def _by_group(a: Array, p: Problem) -> Array:
 def _schedule(p: Task) -> Schedule:
     if p.op is Op.KERNEL_GRAD:
         return partial_sums.schedule(p)
-    total = running_total_bytes(p, p.geometry.taps * p.group_channels)
+    total = running_total_bytes(p, (*p.geometry.kernel, p.group_channels))
     return Schedule.at_once(p, (padded_bytes(p) or p.nbytes("x")) + total)
 
 

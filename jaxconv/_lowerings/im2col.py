@@ -16,7 +16,7 @@ from jaxconv._spec.problem import PASSES, Op, Task
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     """y = im2col(x) @ W"""
-    columns = _columns_of(x, p)
+    columns, kernel = _columns_of(x, p), gemm.operand(kernel, p)
     return blocks.map(
         lambda block: gemm.columns_times_kernel(columns(block), kernel, p), (p.features,), p.dtype
     )
@@ -24,6 +24,7 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     """dx = col2im(dy @ W.T)"""
+    kernel = gemm.operand(kernel, p)
     return overlap_add_blocks(
         lambda block: gemm.dy_times_kernel(block.read(dy), kernel, p), blocks, p
     )
@@ -35,7 +36,8 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def im2col(x: Array, p: Task, blocks: Blocks) -> Array:
-    columns = _columns_of(x, p)(blocks.block(0))
+    gather = window_reader(x, p)
+    columns = materialize(lambda: gather(blocks.block(0)), p.target)
     return columns.reshape(p.batch, -1, p.geometry.taps).swapaxes(1, 2) if p.taps_first else columns
 
 
@@ -53,7 +55,8 @@ def _columns_of(x: Array, p: Task) -> Callable[[Block], Array]:
     gather = window_reader(x, p)
 
     def copy(block: Block) -> Array:
-        return block.zero_repeats(gather(block)) if p.op is Op.KERNEL_GRAD else gather(block)
+        columns = gemm.operand(gather(block), p)
+        return block.zero_repeats(columns) if p.op is Op.KERNEL_GRAD else columns
 
     return lambda block: materialize(lambda: copy(block), p.target)
 

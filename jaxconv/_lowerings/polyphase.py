@@ -134,7 +134,7 @@ def _schedule(p: Task) -> Schedule:
         Op.KERNEL_GRAD: (p.channels, p.known_batch, p.features),
     }[p.op]
     depth = math.prod(a.taps for a in axes) * channels
-    size = max(depth * p.operand_dtype.itemsize, features * p.accumulator.itemsize)
+    size = max(depth, features) * p.accumulator.itemsize
     grid = (examples, *(a.windows for a in axes))
     box = Blocks.of_at_most(workspace(p, depth * features) // size, grid)
     blocks = Blocks((*(a.period for a in axes), *grid), (1,) * len(axes) + box.size)

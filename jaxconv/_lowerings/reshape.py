@@ -20,7 +20,7 @@ from jaxconv._spec.sizes import Shape
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    cells = _to_cells(x, p.geometry)
+    cells, kernel = _to_cells(x, p.geometry), gemm.operand(kernel, p)
 
     def compute(block: Block) -> Array:
         return gemm.columns_times_kernel(_columns(cells, p, block), kernel, p)
@@ -29,7 +29,7 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    g = p.geometry
+    g, kernel = p.geometry, gemm.operand(kernel, p)
 
     def compute(block: Block) -> Array:
         columns = gemm.dy_times_kernel(block.read(dy), kernel, p).astype(p.dtype)
@@ -76,7 +76,7 @@ def _columns(cells: Array, p: Task, block: Block) -> Array:
 
     def copy() -> Array:
         box = read(cells, interleave(block.start, [0] * g.rank), interleave(block.size, g.kernel))
-        box = box.transpose(0, *range(1, last, 2), *range(2, last, 2), last)
+        box = gemm.operand(box, p).transpose(0, *range(1, last, 2), *range(2, last, 2), last)
         return box.reshape(*box.shape[:-2], -1)  # The last taps and the channels are one run.
 
     # With one tap or one window, nothing changes its order.
@@ -87,8 +87,9 @@ def _schedule(p: Task) -> Schedule:
     g = p.geometry
     cells = p.known_batch * g.windows * math.prod(_cell(g)) * p.channels
     copies = cells * p.nbytes("x") // p.elements("x") if any(map(any, _margins(g))) else 0
+    unconverted = gemm.gemm_type(p.operand_dtype, p) == p.operand_dtype
     plain = math.prod(_cell(g)) == 1 and p.groups == 1
-    if plain and p.op is not Op.KERNEL_GRAD and p.dtype == p.operand_dtype == p.accumulator:
+    if plain and p.op is not Op.KERNEL_GRAD and p.dtype == p.accumulator and unconverted:
         # The image is its own column matrix, so blocks would only add copies.
         return Schedule.at_once(p, copies).replace(gemm=gemm_shape(p, p.known_batch * g.windows))
     return column_schedule(p).replace(copies=copies)
