@@ -1,7 +1,6 @@
 """Indices, boxes and loops, in a program whose size does not grow with the arrays."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,18 +77,6 @@ def sum_terms(count: int, term: Callable[[Index], Array], unroll: int = UNROLL) 
     return repeat(
         (count - head) // chunk, lambda i, total: total + run(head + i * chunk, chunk), first
     )
-
-
-def products_per_step(grid: Shape, target: Target) -> int:
-    """How many of a grid of weighted terms to add at a time: whole rows of it, where they fit.
-
-    A CPU keeps about a dozen weights in registers. A longer sum takes twice the time per term.
-    """
-    count = math.prod(grid)
-    if count <= 16 or not target.cheap_loops:
-        return min(count, UNROLL)
-    rows = (math.prod(grid[axis:]) for axis in range(len(grid)))
-    return next((n for n in rows if 5 <= n <= 13), 10)
 
 
 def materialize(compute: Callable[[], Array], target: Target) -> Array:

@@ -6,7 +6,6 @@ from typing import Any
 
 from jaxconv._arrays.blocks import Blocks
 from jaxconv._arrays.gemm import gemm_type
-from jaxconv._arrays.loops import products_per_step
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import MIB, Shape, known
 
@@ -81,7 +80,6 @@ def wide_bytes(p: Task, role: str) -> int:
     return p.elements(role) * p.accumulator.itemsize
 
 
-def running_total_bytes(p: Task, grid: Shape) -> int:
-    """The size of the wide result that a sum over `grid` keeps, where it loops and is narrowed."""
-    loops = products_per_step(grid, p.target) < math.prod(grid)
+def running_total_bytes(p: Task, loops: bool) -> int:
+    """The size of the wide result that a sum keeps, if it `loops` and is then narrowed."""
     return wide_bytes(p, p.result_role) if loops and p.dtype != p.accumulator else 0

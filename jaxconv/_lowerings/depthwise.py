@@ -4,13 +4,22 @@ The loop is vectorised over the channels. With a channel multiplier, the input's
 repeated to match the output's, which keeps it long.
 """
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays import partial_sums
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels, take_rows, tap_reader
-from jaxconv._arrays.loops import Index, materialize, products_per_step, read, sum_terms, unravel
+from jaxconv._arrays.loops import (
+    UNROLL,
+    Index,
+    materialize,
+    read,
+    sum_terms,
+    unravel,
+)
 from jaxconv._arrays.overlap_add import sum_over_windows
 from jaxconv._arrays.schedule import Schedule, running_total_bytes, wide_bytes
 from jaxconv._lowerings.interface import Lowering
@@ -57,7 +66,16 @@ def _correlate(x: Array, weights: Array, g: Geometry, p: Task) -> Array:
         pixels = read_tap(unravel(tap, g.kernel)).astype(p.accumulator)
         return lax.mul(pixels, lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim))
 
-    return sum_terms(g.taps, term, products_per_step(g.kernel, p.target))
+    return sum_terms(g.taps, term, _taps_per_step(p))
+
+
+def _taps_per_step(p: Task) -> int:
+    """A CPU keeps about a dozen weights in registers, so it adds a long sum a row at a time."""
+    g = p.geometry
+    if g.taps <= 16 or not p.target.cheap_loops:
+        return UNROLL
+    rows = (math.prod(g.kernel[axis:]) for axis in range(g.rank))
+    return next((n for n in rows if 5 <= n <= 13), 10)
 
 
 def _spread(dy: Array, weights: Array, p: Task) -> Array:
@@ -79,7 +97,9 @@ def _schedule(p: Task) -> Schedule:
     repeated = p.group_features * wide_bytes(p, "x") if p.group_features > 1 else 0
     if p.op is Op.KERNEL_GRAD:
         return partial_sums.schedule(p).replace(copies=repeated)
-    return Schedule.at_once(p, repeated + running_total_bytes(p, p.geometry.kernel))
+    return Schedule.at_once(
+        p, repeated + running_total_bytes(p, p.geometry.taps > _taps_per_step(p))
+    )
 
 
 def _obstacle(p: Problem) -> str | None:

@@ -7,13 +7,20 @@ from jax import Array, lax
 
 from jaxconv._arrays import partial_sums
 from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.loops import Index, materialize, products_per_step, read, sum_terms, unravel
+from jaxconv._arrays.loops import (
+    UNROLL,
+    Index,
+    materialize,
+    read,
+    sum_terms,
+    unravel,
+)
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.schedule import Schedule, padded_bytes, running_total_bytes
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec.problem import Op, Problem, Task
 
-_UNROLL = 8
+_WIDEST = 8
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
@@ -30,8 +37,7 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         weight = lax.broadcast_to_rank(read(weights, [number], (1,)), pixels.ndim)
         return pixels.astype(p.accumulator) * weight
 
-    step = products_per_step((*g.kernel, p.group_channels), p.target)
-    return materialize(lambda: sum_terms(len(weights), term, step).astype(p.dtype), p.target)
+    return materialize(lambda: sum_terms(len(weights), term).astype(p.dtype), p.target)
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
@@ -49,14 +55,14 @@ def _by_group(a: Array, p: Problem) -> Array:
 def _schedule(p: Task) -> Schedule:
     if p.op is Op.KERNEL_GRAD:
         return partial_sums.schedule(p)
-    total = running_total_bytes(p, (*p.geometry.kernel, p.group_channels))
+    total = running_total_bytes(p, p.geometry.taps * p.group_channels > UNROLL)
     return Schedule.at_once(p, (padded_bytes(p) or p.nbytes("x")) + total)
 
 
 def _obstacle(p: Problem) -> str | None:
-    if max(p.group_channels, p.group_features) > _UNROLL:
+    if max(p.group_channels, p.group_features) > _WIDEST:
         return (
-            f"it takes at most {_UNROLL} channels per group, but each group maps "
+            f"it takes at most {_WIDEST} channels per group, but each group maps "
             f"{p.group_channels} to {p.group_features}"
         )
     return None
