@@ -43,16 +43,19 @@ class Layer:
         axes = zip(self.input, self.output, self.kernel, self.stride, self.dilation, self.padding)
         return [m - ((n - 1) * s + (k - 1) * d + 1 - sum(p)) for n, m, k, s, d, p in axes]
 
-    def arrays(self):
-        """A random input, kernel and cotangent, channels last."""
+    def shapes(self):
+        """Of the input, the kernel and the result, channels last."""
         c, o = (self.c_in, self.c_out) if self.op == "conv" else (self.c_out, self.c_in)
-        shapes = [
+        return [
             (self.batch, *self.input, self.c_in),
             (*self.kernel, c // self.groups, o),
             (self.batch, *self.output, self.c_out),
         ]
+
+    def arrays(self):
+        """A random input, kernel and cotangent."""
         rng = np.random.default_rng(0)
-        return [rng.standard_normal(shape, np.float32) for shape in shapes]
+        return [rng.standard_normal(shape, np.float32) for shape in self.shapes()]
 
 
 def read_layers(path=SUITE):
@@ -76,6 +79,24 @@ def by_jaxconv(layer, **options):
     return functools.partial(
         jaxconv.conv_transpose, output_shape=layer.output, groups=layer.groups, **options
     )
+
+
+XLA_LEGEND = (
+    "By XLA: which of the result (y) and its gradients (dx, dw) XLA's convolution computes."
+)
+
+
+def passes_by_xla(layer, dtype="float32", **options):
+    """The passes that go to XLA's convolution. In brackets, those with `exact=False`, if others."""
+    operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in layer.shapes()[:2]]
+    options |= by_jaxconv(layer).keywords | {"transposed": layer.op == "deconv"}
+
+    def marks(exact):
+        steps = jaxconv.explain(*operands, exact=exact, **options).steps
+        return " ".join(n for n, s in zip(("y", "dx", "dw"), steps) if s.lowering == "xla") or "-"
+
+    default, loose = marks(True), marks(False)
+    return default if default == loose else f"{default} ({loose})"
 
 
 def by_lax(layer, layout="channels_last", **options):

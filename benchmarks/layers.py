@@ -12,10 +12,10 @@ from tqdm import tqdm
 from benchmarks import contenders, timing
 
 MODES = ("forward", "train")
-LOOSE = "exact=False"
+LOOSE, GATHER = "exact=False", "im2col"
 
 
-def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1):
+def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1, gather=True):
     """Milliseconds, as `{mode: {library: time}}`."""
     arrays = layer.arrays()
     functions = {
@@ -23,6 +23,8 @@ def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1):
         "jaxconv": contenders.by_jaxconv(layer, algorithm=algorithm),
         LOOSE: contenders.by_jaxconv(layer, algorithm=algorithm, exact=False),
     }
+    if gather:
+        functions[GATHER] = contenders.by_jaxconv(layer, algorithm=GATHER)
     calls = {name: contenders.jax_calls(f, arrays) for name, f in functions.items()}
     if torch and layer.pad_lo == layer.pad_hi:
         formats = contenders.torch_calls(torch, layer, arrays)
@@ -30,14 +32,16 @@ def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1):
     result = {}
     for mode in MODES:
         racing = {name: each[mode] for name, each in calls.items()}
-        if contenders.program(racing[LOOSE]) == contenders.program(racing["jaxconv"]):
-            del racing[LOOSE]  # A second timing would differ only by noise.
+        others = [name for name in (LOOSE, GATHER) if name in racing]
+        for name in others:
+            if contenders.program(racing[name]) == contenders.program(racing["jaxconv"]):
+                del racing[name]  # A second timing would differ only by noise.
         results = {name: call() for name, call in racing.items()}
         timing.check_agreement(f"{layer.name}, {mode}", results, timing.float32_tolerance())
         del results
         times = timing.race(racing, rounds, turn)
-        times.setdefault(LOOSE, times["jaxconv"])
-        result[mode] = {name: times.pop(name) for name in ("jaxconv", LOOSE, "lax")}
+        times = dict.fromkeys(others, times["jaxconv"]) | times
+        result[mode] = {name: times.pop(name) for name in ("jaxconv", *others, "lax")}
         if times:
             result[mode]["torch"] = min(times.values())
     return result
@@ -51,15 +55,22 @@ def speedups(results, mode, peer, ours="jaxconv"):
     return [times[mode][peer] / times[mode][ours] for times in results.values()]
 
 
-def report(results):
+def report(results, by_xla=None):
     """Each speed-up with the default, and in brackets with `exact=False` where that differs."""
+
+    def with_mean(mode, peer, ours):
+        ratios = speedups(results, mode, peer, ours)
+        return [*ratios, statistics.geometric_mean(ratios)]
+
     columns = {"layer": [*results, "geometric mean"]}
+    if by_xla:
+        columns["by XLA"] = [*by_xla, ""]
     for mode in MODES:
         columns[f"{mode}, ms"] = [*(times[mode]["jaxconv"] for times in results.values()), ""]
         for peer in peers(results):
-            both = (speedups(results, mode, peer, ours) for ours in ("jaxconv", LOOSE))
-            pairs = zip(*([*ratios, statistics.geometric_mean(ratios)] for ratios in both))
+            pairs = zip(*(with_mean(mode, peer, ours) for ours in ("jaxconv", LOOSE)))
             columns[f"{mode} vs {peer}"] = [timing.beside(*pair) for pair in pairs]
+        columns[f"{mode}, {GATHER} vs lax"] = with_mean(mode, "lax", GATHER)
     return timing.table([list(columns), *zip(*columns.values())])
 
 
@@ -104,13 +115,16 @@ def main(argv=None):
     torch = None if args.no_torch else contenders.pytorch()
     title = timing.machine() + (f", PyTorch {torch.__version__}" if torch else "")
 
-    results = {}
+    results, by_xla = {}, []
     for layer in (progress := tqdm(layers, unit="layer")):
         progress.set_description(layer.name)
         layer = dataclasses.replace(layer, batch=args.batch or layer.batch)
         results[layer.name] = measure(layer, args.algorithm, torch, args.rounds)
-    print(f"{title}. Above 1, jaxconv is faster. In brackets: {LOOSE}.\n\n{report(results)}")
+        by_xla.append(contenders.passes_by_xla(layer, algorithm=args.algorithm))
+    print(f"{title}. Above 1, jaxconv is faster. In brackets: {LOOSE}.")
+    print(f"{contenders.XLA_LEGEND}\n\n{report(results, by_xla)}")
     record = {"machine": title, "algorithm": args.algorithm, "milliseconds": results}
+    record["by XLA"] = dict(zip(results, by_xla))
     args.json.write_text(json.dumps(record, indent=1))
     if args.chart:
         chart(results, title).savefig(args.chart, dpi=110)

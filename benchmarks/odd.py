@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import math
 import statistics
@@ -25,7 +26,7 @@ def draw(rng, work=(2e6, 1e9), elements=4e6):
         # lax also multiplies the zeros between strides, and must finish in reasonable time.
         padded_work = max(pixels, windows) * weights
         if largest <= elements and work[0] <= windows * weights and padded_work <= work[1]:
-            return _transposed(layer) if rng.random() < 0.25 else layer
+            return transposed(layer) if rng.random() < 0.25 else layer
 
 
 def _any_layer(rng, elements):
@@ -55,9 +56,9 @@ def _any_layer(rng, elements):
     return contenders.Layer("odd", "conv", *sizes, *map(list, zip(*axes)))
 
 
-def _transposed(layer):
+def transposed(layer):
     sides = {"c_in": layer.c_out, "c_out": layer.c_in, "input": layer.output, "output": layer.input}
-    return dataclasses.replace(layer, op="deconv", **sides)
+    return dataclasses.replace(layer, op="deconv" if layer.op == "conv" else "conv", **sides)
 
 
 def describe(layer):
@@ -84,7 +85,7 @@ def main(argv=None):
     rng = np.random.default_rng(args.seed)
     drawn = [draw(rng, (args.work / 500, args.work)) for _ in range(args.count)]
     results = {
-        i: layers.measure(layer, args.algorithm, rounds=args.rounds, turn=0.03)
+        i: layers.measure(layer, args.algorithm, rounds=args.rounds, turn=0.03, gather=False)
         for i, layer in enumerate(tqdm(drawn, unit="layer"))
     }
     columns = [(mode, ours) for mode in layers.MODES for ours in ("jaxconv", layers.LOOSE)]
@@ -93,12 +94,16 @@ def main(argv=None):
     def cells(four):
         return [timing.beside(*four[:2]), timing.beside(*four[2:])]
 
+    marks = functools.partial(contenders.passes_by_xla, algorithm=args.algorithm)
     worst = np.argsort(ratios.min(1))[: args.show]
     rows = [
-        [describe(drawn[i]), results[i]["forward"]["jaxconv"], *cells(ratios[i])] for i in worst
+        [describe(drawn[i]), marks(drawn[i]), results[i]["forward"]["jaxconv"], *cells(ratios[i])]
+        for i in worst
     ]
-    rows.append(["geometric mean", "", *cells(list(map(statistics.geometric_mean, ratios.T)))])
-    timing.show([[f"seed {args.seed}", "forward, ms", "forward vs lax", "train vs lax"], *rows])
+    rows.append(["geometric mean", "", "", *cells(list(map(statistics.geometric_mean, ratios.T)))])
+    timing.show(
+        [[f"seed {args.seed}", "by XLA", "forward, ms", "forward vs lax", "train vs lax"], *rows]
+    )
     if args.save:
         named = (dataclasses.asdict(drawn[i]) | {"name": describe(drawn[i])} for i in worst)
         args.save.write_text("".join(json.dumps(each) + "\n" for each in named))

@@ -22,17 +22,31 @@ def forward(f):
     return lambda x, kernel, dy: f(x, kernel)
 
 
+def promoting(f):
+    return lambda x, kernel: f(*(a.astype(jnp.result_type(x, kernel)) for a in (x, kernel)))
+
+
 def speedup(layer, dtype="float32", step=contenders.training_step, rounds=3, exact=True, **options):
     arrays = layer.arrays()
     if options.get("layout") == "channels_first":
         arrays = contenders.channels_first(*arrays)
-    if dtype == "int8":
+    if dtype.endswith("int8"):
         arrays = [(20 * a).clip(-127, 127) for a in arrays]
-    tolerance = {"int8": 0, "bfloat16": 2**-6}.get(dtype, timing.float32_tolerance())
+    tolerance = {"int8": 0, "uint8": 0, "bfloat16": 2**-6}.get(dtype, timing.float32_tolerance())
     with jax.enable_x64(dtype == "float64"):
-        arrays = [jnp.asarray(a, dtype) for a in arrays]
+        by_lax = contenders.by_lax(layer, **options)
+        if (
+            dtype == "uint8"
+        ):  # With an int8 kernel. lax takes one type, so it gets their common one.
+            arrays = [
+                jnp.asarray(arrays[0] + 128, dtype),
+                *(jnp.asarray(a, "int8") for a in arrays[1:]),
+            ]
+            by_lax = promoting(by_lax)
+        else:
+            arrays = [jnp.asarray(a, dtype) for a in arrays]
         functions = {
-            "lax": contenders.by_lax(layer, **options),
+            "lax": by_lax,
             "jaxconv": contenders.by_jaxconv(layer, exact=exact, **options),
         }
         calls = {
@@ -49,6 +63,11 @@ VARIANTS = {
     "bfloat16": {"dtype": "bfloat16"},
     "float64": {"dtype": "float64"},
     "int8, forward": {"dtype": "int8", "step": forward, "preferred_element_type": "int32"},
+    "uint8 by int8, forward": {
+        "dtype": "uint8",
+        "step": forward,
+        "preferred_element_type": "int32",
+    },
     "channels first": {"layout": "channels_first"},
     "vmap(grad)": {"step": per_example},
 }

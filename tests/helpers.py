@@ -1,7 +1,10 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxconv
 from tests.reference import widen
 
 # Relative to the largest expected value. Narrow floats are summed in float32 and rounded once.
@@ -74,6 +77,10 @@ def compiled_text(f, *args):
 
 def has_xla_convolution(f, *args):
     return "stablehlo.convolution" in jax.jit(f).lower(*args).as_text()
+
+
+# The sign that `swap` has reached a layer is that no XLA convolution is left. "auto" may pick one.
+swap = functools.partial(jaxconv.swap, algorithm="im2col")
 
 
 def cpu_mesh(sizes, axis_type=jax.sharding.AxisType.Explicit):

@@ -14,6 +14,7 @@ from benchmarks import (
     deform,
     layers,
     networks,
+    odd,
     patches,
     scaling,
     streaming,
@@ -66,6 +67,16 @@ def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
 def test_benchmark_agrees_with_its_peers_and_prints_a_table(benchmark, arguments, rows, capsys):
     benchmark.main(**arguments, rounds=1)
     assert len(re.findall(r"\| +[\d.]+ \|$", capsys.readouterr().out, re.MULTILINE)) == rows
+
+
+def test_odd_layers_are_listed_worst_first_and_can_be_saved(tmp_path, capsys):
+    saved = tmp_path / "worst.jsonl"
+    odd.main(["--count=3", "--work=1e5", "--rounds=1", f"--save={saved}"])
+    *rows, mean = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[4:]]
+    worst = [min(map(float, re.findall(r"[\d.]+", " ".join(row[3:])))) for row in rows]
+    assert worst == sorted(worst)
+    assert [each.name for each in contenders.read_layers(saved)] == [row[0].strip() for row in rows]
+    assert (len(rows), mean[0].strip()) == (3, "geometric mean")
 
 
 def test_network_benchmark():

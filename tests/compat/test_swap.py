@@ -11,8 +11,8 @@ from jax import lax
 from jax.ad_checkpoint import Offloadable, Recompute, checkpoint_name
 from jax.experimental import checkify
 
-from jaxconv import conv, swap
-from tests.helpers import assert_close, cpu_mesh, has_xla_convolution, random, shaped
+from jaxconv import conv
+from tests.helpers import assert_close, cpu_mesh, has_xla_convolution, random, shaped, swap
 
 
 def assert_same_without_xla(plain, swapped, *args):

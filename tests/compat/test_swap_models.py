@@ -14,10 +14,9 @@ import numpy as np
 import optax
 import pytest
 
-from jaxconv import swap
 from jaxconv.compat.lax import conv_general_dilated
 from tests.compat.test_swap import assert_same_without_xla
-from tests.helpers import assert_close, has_xla_convolution, random
+from tests.helpers import assert_close, has_xla_convolution, random, swap
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(flax|equinox|haiku|keras)")
 

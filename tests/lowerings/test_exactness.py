@@ -13,7 +13,7 @@ from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner import autotune
 from jaxconv.compat import lax as compat_lax
 from jaxconv.compat import torch as compat_torch
-from tests import reference
+from tests import layers, reference
 from tests.helpers import assert_close, assert_same_bits, cpu_mesh, random, shaped, with_gradients
 
 P = functools.partial
@@ -46,15 +46,14 @@ LAYERS = [
     ("grouped", STRIDED, 4, 6, 2),
     ("planar", CROPPED, 16, 2, 1),
     ("planar", GAPS, 4, 6, 2),
-    ("polyphase", STRIDED, 4, 6, 2),
-    ("polyphase", GAPS, 3, 4, 1),
     ("xla", CROPPED, 64, 80, 1),
     ("xla", STRIDED, 3, 4, 1),
 ]
-
-
-def test_every_exact_lowering_takes_part():
-    assert {layer[0] for layer in LAYERS} >= LOWERINGS.keys() - {"winograd"}
+LAYERS += [
+    (name, windows(kernel[:2], ((1, 0), (-1, 1)), stride), kernel[2] * groups, kernel[3], groups)
+    for name, (kernel, stride, groups) in layers.LAYERS.items()
+    if name in LOWERINGS and LOWERINGS[name].exact and name != "xla"
+]
 
 
 @pytest.mark.parametrize(("algorithm", "w", "channels", "features", "groups"), LAYERS)

@@ -8,7 +8,7 @@ import pytest
 
 from jaxconv import conv, explain
 from jaxconv._lowerings.registry import LOWERINGS
-from tests import reference
+from tests import layers, reference
 from tests.helpers import assert_close, random, with_gradients
 
 LOOSE = {"exact": False}
@@ -31,12 +31,16 @@ LAYERS = [
     ("grouped", (33, 29), (5, 4, 2, 3), {}, {}),
     ("planar", (45, 38), (7, 6, 3, 24), {"stride": (2, 2)}, {}),
     ("planar", (23, 26), (4, 3, 48, 3), {"dilation": (1, 2)}, {}),
-    ("polyphase", (37, 30), (5, 4, 48, 16), {"stride": (2, 3)}, {"algorithm": "polyphase"}),
     ("winograd", (31, 36), (3, 3, 64, 80), {}, LOOSE),
     ("winograd", (27, 24), (3, 4, 128, 96), {}, LOOSE),
     ("winograd", (800,), (3, 192, 160), {"dilation": (7,)}, LOOSE),
     ("xla", (31, 26), (3, 4, 32, 48), {"stride": (2, 1)}, {"algorithm": "xla"}),
     ("xla", (300,), (4, 16, 48), {"groups": 2, "dilation": (3,)}, {"algorithm": "xla"}),
+]
+LAYERS += [
+    (name, (120, 107), kernel, {"stride": stride, "groups": groups}, {"algorithm": name})
+    for name, (kernel, stride, groups) in layers.LAYERS.items()
+    if name in LOWERINGS.keys() - {layer[0] for layer in LAYERS}
 ]
 CASES = [(*layer, "float32") for layer in LAYERS]
 CASES += [(*layer, "bfloat16") for layer in {layer[0]: layer for layer in LAYERS}.values()]

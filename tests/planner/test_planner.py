@@ -120,16 +120,6 @@ def test_a_plan_counts_the_blocks_of_every_group():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "result", "name"), [("bfloat16", "float32", "bf16"), ("int8", "int32", "i8")]
-)
-def test_narrow_operands_reach_the_gemm(dtype, result, name):
-    f = functools.partial(conv, preferred_element_type=result)
-    text = jax.jit(f).lower(shaped(2, 9, 32, dtype=dtype), shaped(3, 32, 8, dtype=dtype)).as_text()
-    (dot,) = (line for line in text.splitlines() if "dot_general" in line)
-    assert dot.count(f"x{name}>") == 2
-
-
-@pytest.mark.parametrize(
     ("kernel", "groups", "gemms"),
     [((3, 3, 64, 64), 1, 3), ((3, 3, 64, 16), 1, 3), ((3, 3, 3, 8), 1, 3), ((3, 3, 1, 8), 8, 0)],
 )

@@ -147,14 +147,15 @@ def test_an_unused_result_adds_nothing_to_a_gradient():
     assert (jax.grad(lambda w: stop(jaxconv.conv(x, w)).sum() + w.sum())(w) == 1).all()
 
 
-@pytest.mark.parametrize("algorithm", ["auto", *(name for name in LOWERINGS if name != "xla")])
-def test_no_scatter_and_no_convolution(algorithm):
+@pytest.mark.parametrize("algorithm", ["auto", *LOWERINGS])
+def test_no_scatter_and_no_unplanned_convolution(algorithm):
     f, _, shapes = layer(algorithm, workspace=2000, padding_mode="reflect")
     text = (
         jax.jit(jax.value_and_grad(loss(f), (0, 1))).lower(*(shaped(*s) for s in shapes)).as_text()
     )
     assert "scatter" not in text
-    assert "stablehlo.convolution" not in text
+    steps = jaxconv.explain(*(shaped(*s) for s in shapes), **f.keywords).steps
+    assert text.count("stablehlo.convolution") == sum(step.lowering == "xla" for step in steps)
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "autotune", *LOWERINGS])

@@ -1,0 +1,75 @@
+"""The order of imports between folders, and who may know what."""
+
+import ast
+import re
+from pathlib import Path
+
+import jaxconv
+from jaxconv._lowerings.registry import LOWERINGS
+
+ROOT = Path(jaxconv.__file__).parent
+FOLDERS = ["_spec", "_arrays", "_lowerings", "_planner", "_primitive", "_ops", "compat"]
+TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def files_where(found):
+    return {path.as_posix() for path, tree in TREES.items() if found(path, tree)}
+
+
+def test_a_folder_imports_only_from_those_below_it():
+    assert {path.parts[0] for path in TREES} == {*FOLDERS, "__init__.py"}
+    for path, tree in TREES.items():
+        if path.parts[0] in FOLDERS:
+            allowed = FOLDERS[: FOLDERS.index(path.parts[0]) + 1]
+            for name in imports(tree):
+                assert name[0] != "jaxconv" or (name[1:] and name[1] in allowed), (path, name)
+
+
+def test_the_tests_mirror_the_folders():
+    mirrored = {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
+    assert mirrored == {folder.lstrip("_") for folder in FOLDERS}
+
+
+def test_init_files_only_export():
+    for path, tree in TREES.items():
+        if path.name == "__init__.py":
+            assert {type(node) for node in tree.body} <= {ast.Expr, ast.ImportFrom, ast.Assign}
+
+
+def test_only_the_registry_and_the_rules_know_a_lowering():
+    def names_one(path, tree):
+        own = path.parts[1].removesuffix(".py") if path.parts[0] == "_lowerings" else None
+        imported = {name[2] for name in imports(tree) if name[:2] == ["jaxconv", "_lowerings"]}
+        quoted = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+        # The public function and its operation are also called "im2col".
+        quoted -= {"im2col"} if path.as_posix() in ("__init__.py", "_spec/problem.py") else set()
+        return (imported | quoted) & (LOWERINGS.keys() - {own})
+
+    for name in files_where(names_one):
+        assert re.fullmatch(r"_lowerings/registry.py|_planner/\w+_rules.py", name)
+
+
+def test_only_the_primitives_use_the_interpreters_and_nothing_uses_internals():
+    def using(module):
+        return files_where(lambda _, tree: any(n[:2] == ["jax", module] for n in imports(tree)))
+
+    assert {name.split("/")[0] for name in using("interpreters")} == {"_primitive"}
+    assert not using("_src")
+
+
+def test_only_one_lowering_calls_the_convolution_of_xla():
+    def calls(path, tree):
+        called = (ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call))
+        return any(name.endswith("lax.conv_general_dilated") for name in called)
+
+    # `compat.lax` hands back the calls whose lengths or channels are symbolic.
+    assert files_where(calls) == {"_lowerings/xla.py", "compat/lax.py"}
