@@ -74,12 +74,12 @@ def _schedule(p: Task) -> Schedule:
 
 def _mirrored(p: Task) -> bool:
     """The mirror image's columns hold the features instead of the channels."""
-    # It has a window per input position, which is waste where the output is much smaller.
-    if p.geometry.pixels > 2 * p.geometry.windows:
+    g = p.geometry
+    if p.known_batch * g.windows < 8 * p.features:  # Mirroring the kernel would cost more.
         return False
     # The input gradient trades col2im for a cheaper gather, and the forward pass the reverse.
-    narrower = {Op.INPUT_GRAD: 1, Op.KERNEL_GRAD: 2, Op.FORWARD: 4}[p.op]
-    return narrower * p.features <= p.channels
+    smaller = {Op.INPUT_GRAD: 2 / 3, Op.KERNEL_GRAD: 2, Op.FORWARD: 3}[p.op]
+    return smaller * g.pixels * p.features <= g.windows * p.channels
 
 
 LOWERING = Lowering(

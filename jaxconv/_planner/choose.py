@@ -61,9 +61,16 @@ def plan(problem: Problem, batch: Shape, target: Target) -> Plan:
 
 def _by_rules(table: Table, p: Task, allowed: Arrange) -> Plan:
     def matches() -> Iterator[Plan]:
+        """In order of preference."""
+        estimates = {}
         for rule in table.rules:
-            if (candidate := allowed(rule.lowering)) and rule.when(p):
-                yield candidate.replace(reason=rule.reason)
+            if rule.when(p) and (candidate := allowed(rule.lowering)):
+                candidate = candidate.replace(reason=rule.reason)
+                if rule.estimate:
+                    estimates[candidate] = rule.estimate(candidate)
+                else:
+                    yield candidate
+        yield from sorted(estimates, key=estimates.__getitem__)
 
     return next(filter(fits, matches()), None) or min(matches(), key=lambda each: each.copies)
 

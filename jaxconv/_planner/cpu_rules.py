@@ -1,65 +1,100 @@
 """The rules for a CPU."""
 
-from jaxconv._lowerings import winograd
-from jaxconv._planner import common_rules
+from jaxconv._planner import common_rules, cpu_costs
+from jaxconv._planner.plan import Plan
 from jaxconv._planner.rule import Rule, Table
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Op, Task
-
-_RGB = 3
-
-
-def _filter(p):
-    read = p.channels if p.op is Op.FORWARD else p.features
-    return p.op is not Op.KERNEL_GRAD and p.geometry.unit_stride and read <= _RGB
+from jaxconv._spec.sizes import MIB
 
 
-def _col2im_within(channels, p):
-    if (
-        p.op is Op.FORWARD
-        and 4 * p.features <= p.channels
-        and p.geometry.pixels <= 2 * p.geometry.windows
-    ):
-        return p.group_features <= channels
-    return p.op is Op.INPUT_GRAD and p.group_channels <= channels
+def _wide_depthwise(p: Task) -> bool:
+    return p.group_channels == p.group_features == 1 and p.groups >= 16
+
+
+def _wide_pointwise(p: Task) -> bool:
+    g = p.geometry
+    return g.rank == 2 and g.taps == p.groups == 1 and min(p.channels, p.features) >= 16
+
+
+def _onto_few_channels(p: Task) -> bool:
+    return (p.group_channels if p.op is Op.INPUT_GRAD else p.group_features) <= 24
+
+
+def _xla_is_safe(p: Task) -> bool:
+    """Whether it has an optimised form for the task, within the memory bound and on every shard."""
+    g = p.geometry
+    if g.rank > 3 or common_rules.xla_gathers(p) or p.target.lanes > 1:
+        return False
+    if p.op is Op.KERNEL_GRAD:
+        usual = p.groups == 1 and g.rank < 3 and g.taps > 1 and max(g.stride + g.dilation[1:]) == 1
+        return usual and p.channels >= 8 and p.accumulator == dtypes.FLOAT32
+    if p.op is Op.INPUT_GRAD and not g.unit_stride:
+        # It allocates all the columns at once, outside the memory that the program declares.
+        return p.accumulator == dtypes.FLOAT32 and 4 * p.elements("columns") <= 24 * MIB
+    p = p.mirrored() if p.op is Op.INPUT_GRAD else p
+    if g.taps > p.geometry.pixels:  # It exchanges the operands, and falls back on a plain loop.
+        return False
+    return p.accumulator == dtypes.FLOAT32 or (
+        p.accumulator.name == "float64" and p.groups == 1 and cpu_costs.takes_ynn(p)
+    )
+
+
+def _favouring_xla(plan: Plan) -> float:
+    """It is level with lax on any CPU, so another lowering must promise clearly more.
+
+    That counts most in the forward pass, which also runs alone. What differs between CPUs is the
+    cost of everything but the products, so that is what is discounted.
+    """
+    p, estimate = plan.task, cpu_costs.convolution(plan)
+    share = 0.55 if p.op is Op.FORWARD else 0.75 if p.geometry.unit_stride else 1.1
+    products = min(cpu_costs.products(plan), estimate)
+    return products + share * (estimate - products)
 
 
 def _worth_timing(name: str, p: Task) -> bool:
     if name == "xla":
-        if (
-            dtypes.kind(p.operand_dtype) == dtypes.INTEGER
-            or p.geometry.rank > 3
-            or common_rules.xla_gathers(p)
-        ):
-            return False
-        strided_transpose = p.op is Op.INPUT_GRAD and not p.geometry.unit_stride
-        return not (p.groups > 1 or strided_transpose)
+        return _xla_is_safe(p) and not _wide_depthwise(p)
     if name == "polyphase":
         return p.op is Op.INPUT_GRAD and not p.geometry.unit_stride and p.group_channels > 1
     if name == "winograd":
         return common_rules.winograd_is_accurate(p)
     if name in ("depthwise", "grouped"):
         return p.groups > 1 or (name == "grouped" and p.op is not Op.KERNEL_GRAD)
-    wide_depthwise = p.group_channels == 1 and p.groups >= 16
-    return not wide_depthwise and (name != "planar" or _col2im_within(32, p))
+    return not _wide_depthwise(p) and (name != "planar" or _onto_few_channels(p))
 
 
 TABLE = Table(
     [
         *common_rules.FIRST,
-        Rule("depthwise", "", lambda p: p.groups > 1 and p.features >= 16),
+        Rule("depthwise", "one channel per group leaves no GEMM", _wide_depthwise),
+        Rule("reshape", "a 1x1 layer is one GEMM", _wide_pointwise),
         Rule(
-            "grouped", "", lambda p: p.groups > 1 and (p.op is not Op.KERNEL_GRAD or p.groups >= 8)
+            "depthwise",
+            "one channel per group makes a poor GEMM",
+            estimate=cpu_costs.loop_over_taps,
         ),
-        Rule("grouped", "", _filter),
-        Rule("reshape", "disjoint windows need no gather"),
+        Rule(
+            "grouped",
+            "so few channels make a poor GEMM",
+            lambda p: p.groups > 1 or p.op is not Op.KERNEL_GRAD,
+            cpu_costs.loop_over_channels,
+        ),
+        Rule("reshape", "disjoint windows need no gather", estimate=cpu_costs.cells_and_gemm),
         Rule(
             "winograd",
-            "",
-            lambda p: common_rules.winograd_is_accurate(p) and winograd.saving(p) > 1.1,
+            "it saves more products than its transforms cost",
+            common_rules.winograd_is_accurate,
+            cpu_costs.tiles_and_gemm,
         ),
-        Rule("planar", "", lambda p: _col2im_within(min(_RGB + 1, 2 * p.geometry.out[-1]), p)),
-        Rule("im2col", "the general case"),
+        Rule(
+            "planar",
+            "rows of positions are longer than rows of channels",
+            _onto_few_channels,
+            cpu_costs.planes_and_gemm,
+        ),
+        Rule("xla", "nothing else should be clearly faster", _xla_is_safe, _favouring_xla),
+        Rule("im2col", "the GEMM pays for the gather", estimate=cpu_costs.gather_and_gemm),
     ],
     _worth_timing,
 )

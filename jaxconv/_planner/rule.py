@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jaxconv._planner.plan import Plan
 from jaxconv._spec.problem import Task
 
 
@@ -10,11 +11,13 @@ class Rule(NamedTuple):
     lowering: str
     reason: str
     when: Callable[[Task], bool] = lambda p: True
+    estimate: Callable[[Plan], float] | None = None  # of the time
 
 
 class Table(NamedTuple):
     """The first rule that holds decides, if its lowering computes the task within the memory bound.
 
+    Rules with an estimate come last, and the lowest estimate among those that hold decides.
     Rules see the task of one shard, with zero padding and only its live taps.
     """
 

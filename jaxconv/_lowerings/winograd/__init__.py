@@ -1,5 +1,5 @@
 """Winograd's minimal filtering."""
 
-from jaxconv._lowerings.winograd.passes import LOWERING, saving
+from jaxconv._lowerings.winograd.passes import LOWERING
 
-__all__ = ["LOWERING", "saving"]
+__all__ = ["LOWERING"]

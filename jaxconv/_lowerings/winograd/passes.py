@@ -15,7 +15,7 @@ from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.schedule import Schedule, fit, workspace
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.winograd.cook_toom import MAX_TILE
-from jaxconv._lowerings.winograd.tiling import COPY, cheapest_tiling, transform
+from jaxconv._lowerings.winograd.tiling import cheapest_tiling, transform
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Op, Problem, Task
 from jaxconv._spec.sizes import ceil_div, known
@@ -46,13 +46,6 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     sizes = [p.geometry.kernel[axis] for axis in (*t.axes, *t.other_axes)]
     grad = transform(t.matrices.kernel.T, total, p).reshape(*sizes, p.channels, p.features)
     return jnp.moveaxis(grad, range(len(t.axes)), t.axes)
-
-
-def saving(p: Task) -> float:
-    """How many times faster than im2col this lowering is estimated to be."""
-    p = p.mirrored() if p.op is Op.INPUT_GRAD else p
-    columns = p.known_batch * math.prod(p.geometry.out) * p.geometry.taps * p.channels
-    return columns * (p.features + COPY) / cheapest_tiling(p).cost()
 
 
 def _schedule(p: Task) -> Schedule:

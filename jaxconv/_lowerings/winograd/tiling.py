@@ -135,14 +135,14 @@ class Tiling:
         """An estimate, in multiply-adds of a large GEMM."""
         p = self.p
         tiles = math.prod(self.grid((p.known_batch, *p.geometry.out)))
-        transforms = self.depth * (2 * COPY + self.points) + p.features * (
-            COPY + math.prod(self.outputs)
+        transforms = self.depth * (2 * _COPY + self.points) + p.features * (
+            _COPY + math.prod(self.outputs)
         )
         weights = self.depth * p.features
         return self.points * (tiles * (_SMALL_GEMM * weights + transforms) + _KERNEL * weights)
 
 
-COPY = 14  # to copy one element
+_COPY = 14  # to copy one element
 _SMALL_GEMM = 1.3  # one multiply-add in a batch of small GEMMs
 _KERNEL = 80  # to make one element of the transformed kernel, in memory that is new to the call
 
