@@ -59,7 +59,7 @@ def _byte_einsum(spec: str, a: Array, b: Array) -> Array:
 
 def loops_over_groups(p: Task) -> bool:
     """A batched GEMM transposes its columns, weights and result in every block."""
-    return p.target.cheap_loops
+    return p.target.runs_in_turn
 
 
 def _grouped(kernel: Array, p: Task) -> Array:

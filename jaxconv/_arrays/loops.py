@@ -52,9 +52,12 @@ def read(a: Array, start: Sequence[Index], size: Shape) -> Array:
     return lax.dynamic_slice(a, _starts(start, a.ndim), size, allow_negative_indices=False)
 
 
-def write(a: Array, start: Sequence[Index], box: Array) -> Array:
+def write(a: Array, start: Sequence[Index], box: Array, *, differentiable: bool = False) -> Array:
     if box.shape == a.shape:
         return box
+    if a.dtype == jnp.bfloat16 and not differentiable:
+        # On a CPU, JAX 0.10 would convert all of `a` to float32 and back, for each box.
+        return write(a.view(np.uint16), start, box.view(np.uint16)).view(a.dtype)
     return lax.dynamic_update_slice(a, box, _starts(start, a.ndim), allow_negative_indices=False)
 
 

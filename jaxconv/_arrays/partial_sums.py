@@ -5,14 +5,13 @@ elementwise, several blocks at a time, into partial sums that stay in cache; onl
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxconv._arrays.blocks import Blocks
 from jaxconv._arrays.gather import gather_windows, take_pixels
@@ -47,7 +46,7 @@ def kernel_grad(
 
     like = jax.eval_shape(products, np.int32(0))
     partial_sums = repeat(steps, step, jnp.zeros(like.shape, like.dtype))
-    return partial_sums.reshape(math.prod(blocks.size), -1).sum(0, p.accumulator)
+    return lax.collapse(partial_sums, 0, len(blocks.size)).sum(0, p.accumulator)
 
 
 def schedule(p: Task) -> Schedule:

@@ -83,6 +83,9 @@ class Gradients:
         return list(jax.vjp(self.layer.operands, *wide)[1](grads))
 
 
+_store = functools.partial(write, differentiable=True)
+
+
 def _forward(p: Task, x: Array, kernel: Array, *shifts: Array) -> Array:
     @jax.checkpoint  # Without the custom rule, this is what keeps columns from being saved.
     def compute(start: Sequence[Array]) -> Array:
@@ -93,7 +96,7 @@ def _forward(p: Task, x: Array, kernel: Array, *shifts: Array) -> Array:
 
     blocks = _blocks(p, x)
     y = jnp.zeros(p.result_shape, p.dtype)
-    return blocks.fold(lambda block, y: write(y, block.start, compute(block.start)), y)
+    return blocks.fold(lambda block, y: _store(y, block.start, compute(block.start)), y)
 
 
 def _gradients(p: Task, operands: Sequence[Array], dy: Array) -> list[Array]:
@@ -116,7 +119,7 @@ def _gradients(p: Task, operands: Sequence[Array], dy: Array) -> list[Array]:
             share = block.zero_repeats(jnp.where(inside[..., None], _scale(dcolumns, weight), 0))
             dx = dx.at[index.ravel()].add(share.reshape(-1, x.shape[-1]), mode="promise_in_bounds")
         parts = pull_back([d.astype(w.dtype) for d, w in zip(dweights, weights)])
-        return dx, dkernel, *(write(a, block.start, part) for a, part in zip(dshifts, parts))
+        return dx, dkernel, *(_store(a, block.start, part) for a, part in zip(dshifts, parts))
 
     dx = jnp.zeros_like(x, p.accumulator).reshape(-1, x.shape[-1])
     shape = (p.geometry.taps * p.group_channels, p.groups, p.group_features)

@@ -75,6 +75,8 @@ def _schedule(p: Task) -> Schedule:
 def _mirrored(p: Task) -> bool:
     """The mirror image's columns hold the features instead of the channels."""
     g = p.geometry
+    if p.target.devices > 1:  # The features may be split, and columns of them would be gathered.
+        return False
     if p.known_batch * g.windows < 8 * p.features:  # Mirroring the kernel would cost more.
         return False
     # The input gradient trades col2im for a cheaper gather, and the forward pass the reverse.

@@ -1,6 +1,7 @@
 """From a lowering to a plan: the shards, rewrites and schedule with which it computes a task."""
 
 import math
+from collections.abc import Iterator
 
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.registry import LOWERINGS
@@ -55,13 +56,25 @@ def fits(plan: Plan) -> bool:
 
 
 def _in_slices(name: str, whole: Plan) -> Plan:
-    """With the largest slices of the batch that fit, or else with the fewest copies."""
-    p, tried = whole.task, [whole]
-    examples = p.known_batch
-    while examples > 1 and not fits(tried[-1]):
-        examples //= 2
-        tried.append(_with_rewrites(name, p, (rewrites.SliceBatch(p, examples),)) or whole)
+    """With the largest slices that fit, or else with the fewest copies."""
+    tried = [whole]
+    for chain in _slicings(whole.task):
+        if fits(tried[-1]):
+            break
+        tried.append(_with_rewrites(name, whole.task, chain) or whole)
     return min(tried, key=lambda plan: plan.copies)
+
+
+def _slicings(p: Task) -> Iterator[tuple[rewrites.Rewrite, ...]]:
+    """Ever smaller. Only for a padding mode, whose copies no lowering avoids, within an example."""
+    chain: tuple[rewrites.Rewrite, ...] = ()
+    for halvings in range(1, p.known_batch.bit_length()):
+        yield (chain := (rewrites.SliceBatch(p, p.known_batch >> halvings),))
+    if p.op in PASSES and p.geometry.extended() != p.geometry and p.target.runs_in_turn:
+        p, count = chain[0].inner if chain else p, p.groups if p.groups > 1 else p.channels
+        for parts in range(2, count + 1):
+            if count % parts == 0:
+                yield (*chain, rewrites.SliceChannels(p, parts))
 
 
 def _with_rewrites(name: str, task: Task, chain: tuple[rewrites.Rewrite, ...]) -> Plan | None:
@@ -73,7 +86,7 @@ def _with_rewrites(name: str, task: Task, chain: tuple[rewrites.Rewrite, ...]) -
     if not available or lowering.obstacle(p) or p.geometry.inflated > lowering.takes_inflation:
         return None
     if p.groups > 1 and lowering.one_group_at_a_time(p):
-        chain += (rewrites.LoopOverGroups(p),)
+        chain += (rewrites.LoopOverGroups(p, p.groups),)
         p = chain[-1].inner
     if _mirrors(lowering, p):
         chain += (_mirror(name, p),)

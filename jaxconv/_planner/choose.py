@@ -40,6 +40,9 @@ def plan(problem: Problem, batch: Shape, target: Target) -> Plan:
 
     def allowed(name: str) -> Plan | None:
         permitted = LOWERINGS[name].exact or not p.exact
+        if LOWERINGS[name].partitioned_by_xla and target.devices > 1 and not target.split_images:
+            # Merging two batch axes would all-gather the second.
+            permitted &= sum(is_symbolic(n) or n > 1 for n in batch) <= 1
         return arrange(name, problem, batch, target) if permitted else None
 
     if name in LOWERINGS and (named := arrange(name, problem, batch, target)):

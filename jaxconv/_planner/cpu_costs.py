@@ -11,7 +11,7 @@ from jaxconv._arrays.gather import copies_runs
 from jaxconv._arrays.loops import UNROLL
 from jaxconv._arrays.overlap_add import terms_per_pixel
 from jaxconv._planner.plan import Plan
-from jaxconv._planner.rewrites import LoopOverGroups, Mirror
+from jaxconv._planner.rewrites import Mirror, SliceChannels
 from jaxconv._spec.problem import ROLES, Op, Task
 from jaxconv._spec.sizes import ceil_div, known
 
@@ -164,7 +164,7 @@ def _total(plan: Plan, innermost: float) -> float:
     """With the repeats of the innermost task, and what the rewrites copy for each."""
     for rewrite in plan.rewrites:
         p = rewrite.inner
-        if isinstance(rewrite, LoopOverGroups):
+        if isinstance(rewrite, SliceChannels):
             innermost += sum(p.elements(r) * (1.6 + 6.5 / p.shape(r, ())[-1]) for r in ROLES[p.op])
         if isinstance(rewrite, Mirror):
             innermost += 3.5 * p.elements("kernel")

@@ -18,6 +18,8 @@ def _wide_pointwise(p: Task) -> bool:
 
 
 def _onto_few_channels(p: Task) -> bool:
+    if p.target.devices > 1 and (p.groups > 1 or p.op is Op.FORWARD):
+        return False  # It would gather features that are split over the devices.
     return (p.group_channels if p.op is Op.INPUT_GRAD else p.group_features) <= 24
 
 
@@ -27,7 +29,12 @@ def _xla_is_safe(p: Task) -> bool:
     if g.rank > 3 or common_rules.xla_gathers(p) or p.target.lanes > 1:
         return False
     if p.op is Op.KERNEL_GRAD:
-        usual = p.groups == 1 and g.rank < 3 and g.taps > 1 and max(g.stride + g.dilation[1:]) == 1
+        usual = (
+            p.groups == 1
+            and g.rank < 3
+            and 1 < g.taps <= g.pixels
+            and max(g.stride + g.dilation[1:]) == 1
+        )
         return usual and p.channels >= 8 and p.accumulator == dtypes.FLOAT32
     if p.op is Op.INPUT_GRAD and not g.unit_stride:
         # It allocates all the columns at once, outside the memory that the program declares.

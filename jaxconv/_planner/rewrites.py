@@ -49,7 +49,13 @@ class Extend(Rewrite):
     """Padding other than zeros is added before the lowering, or summed back after it."""
 
     name = "padding mode"
-    copied = ("x",)
+
+    @property
+    def copies(self) -> int:
+        """Each axis is extended from a copy that the one before made. XLA joins 16 bits as 32."""
+        p, axes = self.inner, zip(self.inner.geometry.axes, self.outer.geometry.axes)
+        size = max(p.nbytes("x"), 4 * p.elements("x"))
+        return size * min(sum(after != before for after, before in axes), 2)
 
     @property
     def inner(self) -> Task:
@@ -111,47 +117,77 @@ class SliceBatch(Rewrite):
     def run(self, compute: Compute, *operands: Array) -> Array:
         p = self.outer
 
+        def part(block: Block, a: Array) -> Array:
+            return materialize(lambda: block.read(a), p.target)
+
         def summand(block: Block) -> Array:
-            return compute(*(block.zero_repeats(block.read(a)) for a in operands))
+            return compute(*(block.zero_repeats(part(block, a)) for a in operands))
 
         def box(block: Block) -> Array:
-            return compute(block.read(operands[0]), *operands[1:])
+            return compute(part(block, operands[0]), *operands[1:])
 
         if p.op is Op.KERNEL_GRAD:
             return self.blocks.sum(summand, p.result_shape, p.accumulator)
         return self.blocks.map(box, p.result_shape[1:], p.dtype)
 
 
-class LoopOverGroups(Rewrite):
-    """A grouped pass as a loop of ungrouped ones."""
+@dataclasses.dataclass(frozen=True)
+class SliceChannels(Rewrite):
+    """A loop over equal parts of the groups, or of the channels if there is only one group."""
 
-    name = "group by group"
+    parts: int
+    name = "channel slices"
 
     @property
     def repeats(self) -> int:
-        return self.outer.groups
+        return self.parts
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """Which axis of each array is sliced. All the channels of one group share its `y`."""
+        return (
+            {"x": -1, "y": -1, "kernel": -1} if self.outer.groups > 1 else {"x": -1, "kernel": -2}
+        )
+
+    @property
+    def copied(self) -> tuple[str, ...]:
+        return tuple({*self.axes, self.outer.result_role})
 
     @property
     def inner(self) -> Task:
         p = self.outer
-        return p.replace(groups=1, channels=p.group_channels, features=p.group_features)
+        p = p.replace(channels=p.channels // self.parts)
+        if p.groups > 1:
+            return p.replace(groups=p.groups // self.parts, features=p.features // self.parts)
+        return p.replace(dtype=p.accumulator) if p.op is Op.FORWARD else p
 
     def run(self, compute: Compute, *operands: Array) -> Array:
-        p = self.outer
+        p = self.inner
 
-        # Each of the three arrays has its groups side by side on its last axis.
-        def corner(a: Array, group: Array) -> list:
-            return [*[0] * (a.ndim - 1), group * (a.shape[-1] // p.groups)]
+        def corner(role: str, number: Array) -> list:
+            start: list = [0] * len(shape := p.shape(role, (p.batch,)))
+            start[self.axes[role]] = number * shape[self.axes[role]]
+            return start
 
-        def part(a: Array, group: Array) -> Array:
-            size = (*a.shape[:-1], a.shape[-1] // p.groups)
-            return materialize(lambda: read(a, corner(a, group), size), p.target)
+        def part(role: str, a: Array, number: Array) -> Array:
+            if role not in self.axes:
+                return a
+            size = p.shape(role, (p.batch,))
+            return materialize(lambda: read(a, corner(role, number), size), p.target)
 
-        def step(group: Array, result: Array) -> Array:
-            box = compute(*(part(a, group) for a in operands))
-            return write(result, corner(result, group), box)
+        def step(number: Array, result: Array) -> Array:
+            box = compute(*(part(role, a, number) for role, a in zip(p.operand_roles, operands)))
+            if p.result_role not in self.axes:
+                return result + box
+            return write(result, corner(p.result_role, number), box)
 
-        return repeat(p.groups, step, jnp.zeros(p.result_shape, p.dtype))
+        return repeat(self.parts, step, jnp.zeros(self.outer.result_shape, p.dtype))
+
+
+class LoopOverGroups(SliceChannels):
+    """A grouped pass as a loop of ungrouped ones."""
+
+    name = "group by group"
 
 
 class Mirror(Rewrite):

@@ -188,7 +188,7 @@ def test_checkpoint_policies_save_the_same(operands, policy):
         return jnp.sin(lax.conv(hidden, w, (2,), "SAME"))
 
     def ours(x, w):
-        options = {"padding": "SAME", "layout": "channels_first"}
+        options = {"padding": "SAME", "layout": "channels_first", "algorithm": "im2col"}
         hidden = checkpoint_name(jnp.sin(conv(x, w, **options)), "hidden")
         return jnp.sin(conv(hidden, w, stride=2, **options))
 
@@ -390,7 +390,7 @@ def test_explain_lists_each_convolution(operands):
         x = NESTED["jit"](NESTED["jit"](x, w), w)
         return jax.custom_batching.sequential_vmap(layer)(x, w)
 
-    report = swap(f, algorithm="planar").explain(shaped(4, 3, 7), operands[1])
+    report = swap(f, algorithm="polyphase").explain(shaped(4, 3, 7), operands[1])
     header, up, first, second, left = repr(report).splitlines()
     assert header.split() == ["source", "scope", "operands", "plan"]
     assert up.split()[:3] == [
@@ -398,7 +398,7 @@ def test_explain_lists_each_convolution(operands):
         "up",
         "float32[4,3,7]",
     ]
-    assert up.endswith("input gradient: planar, forward: planar, kernel gradient: planar")
+    assert up.endswith("input gradient: polyphase, forward: polyphase, kernel gradient: polyphase")
     assert first == second
     assert first.startswith(f"test_swap.py:{layer.__code__.co_firstlineno + 1} ")
     assert left.endswith("left to XLA: it is inside custom_vmap_call")

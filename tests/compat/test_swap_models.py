@@ -338,7 +338,7 @@ def test_explain_names_the_users_line_and_the_layer(batches):
     assert [line for line, _ in rows] == [f"test_swap_models.py:{first + i}" for i in range(3)]
 
 
-HOOKS = {}, {"conv_general_dilated": conv_general_dilated}
+HOOKS = {}, {"conv_general_dilated": functools.partial(conv_general_dilated, algorithm="im2col")}
 
 
 def test_as_the_hook_of_linen(rng):

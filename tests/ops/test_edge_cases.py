@@ -195,7 +195,7 @@ def test_per_example_gradients_compile_alike_for_any_count():
         per_example = jax.vmap(grad, (None, 0))
         return compiled_text(per_example, shaped(3, 3, 4, 4), shaped(n, 8, 8, 4)).count("\n")
 
-    assert lines(1024) < 1.5 * lines(8)
+    assert lines(2**16) < 1.5 * lines(2**10)
 
 
 @pytest.mark.parametrize(("algorithm", "groups"), [("im2col", 1), ("depthwise", 2)])

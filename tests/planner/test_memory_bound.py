@@ -80,15 +80,6 @@ CONV, SAME = jaxconv.conv, P(jaxconv.conv, padding="SAME")
 CLIFFS = {
     "filter bank": (P(CONV, groups=2, stride=128), (4, 160000, 2), (512, 1, 1024)),
     "patches per colour": (P(CONV, groups=3, stride=16), (4, 224, 224, 3), (16, 16, 1, 768)),
-    "many kernels": (jax.vmap(SAME, (None, 0)), (8, 56, 56, 64), (256, 3, 3, 64, 1)),
-    "many kernels, transposed": (
-        jax.vmap(jaxconv.conv_transpose, (None, 0)),
-        *[(8, 56, 56, 64), (256, 3, 3, 1, 64)],
-    ),
-    "many cotangents": (
-        jax.vmap(P(jaxconv.conv_kernel_grad, kernel_size=(3, 3)), (None, 0)),
-        *[(8, 56, 56, 64), (256, 8, 54, 54, 1)],
-    ),
     "skipped rows": (
         P(jaxconv.im2col, kernel_size=(1, 32), stride=(64, 1), layout="channels_first"),
         (4, 3, 2048, 2048),
@@ -116,6 +107,21 @@ CLIFFS = {
 def test_cliffs(name):
     f, *shapes = CLIFFS[name]
     assert_step_bounded(f, *(shaped(*shape) for shape in shapes))
+
+
+@pytest.mark.parametrize(
+    ("f", "mapped"),
+    [
+        (SAME, (256, 3, 3, 64, 1)),
+        (jaxconv.conv_transpose, (256, 3, 3, 1, 64)),
+        (P(jaxconv.conv_kernel_grad, kernel_size=(3, 3)), (256, 8, 54, 54, 1)),
+    ],
+)
+def test_an_image_that_vmap_shares_is_not_repeated(f, mapped):
+    operands = shaped(8, 56, 56, 64), shaped(*mapped)
+    assert_bounded(jax.vmap(f, (None, 0)), *operands)
+    # JAX maps a custom rule over the lanes, and only then sums the shared operand's gradients.
+    assert_step_bounded(jax.vmap(P(f, custom_vjp=False), (None, 0)), *operands)
 
 
 def test_jacfwd_in_a_kernel():

@@ -32,9 +32,9 @@ def test_awkward_lengths_get_full_blocks(positions):
 @pytest.mark.parametrize(
     ("kernel", "options", "lowering"),
     [
-        ((3, 3, 1, 32), {"groups": 16}, "depthwise"),
-        ((1, 1, 16, 8), {}, "reshape"),
-        ((4, 4, 16, 8), {"stride": 4}, "reshape"),
+        ((3, 3, 1, 16), {"groups": 16}, "depthwise"),
+        ((1, 1, 16, 24), {}, "reshape"),
+        ((1, 1, 16, 24), {"stride": 2}, "reshape"),
     ],
 )
 def test_auto_picks(kernel, options, lowering):
@@ -68,31 +68,39 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
 
 @on_cpu
 @pytest.mark.parametrize(
-    ("size", "kernel", "options", "expected"),
+    ("x", "kernel", "options", "expected"),
     [
-        # Too few features for a vector, then too few groups for the kernel gradient's loop.
-        ((20, 24), (3, 3, 1, 8), {"groups": 8}, "grouped grouped grouped"),
-        ((20, 24), (3, 3, 4, 16), {"groups": 4}, "grouped grouped im2col"),
-        # A filter's loop runs where it reads few channels, in contiguous rows.
-        ((20, 24), (3, 3, 3, 8), {}, "grouped planar im2col"),
-        ((20, 24), (3, 3, 6, 3), {}, "im2col grouped im2col"),
-        ((20, 24), (3, 3, 3, 8), {"stride": 2}, "im2col planar im2col"),
-        # Planes need few channels, and rows longer than that.
-        ((20, 24), (3, 3, 5, 32), {"stride": 2}, "im2col im2col im2col"),
-        ((20, 3), (3, 3, 4, 32), {"stride": 2}, "im2col im2col im2col"),
+        # XLA takes narrow dense layers, but not their 2-D kernel gradients, nor 3-D ones.
+        ((2, 16000, 32), (2, 32, 32), {}, "xla xla xla"),
+        ((4, 60, 50, 48), (3, 3, 48, 64), {}, "xla xla im2col"),
+        ((1, 20, 24, 28, 16), (3, 3, 3, 16, 24), {}, "im2col im2col im2col"),
+        # Nor a kernel that is larger than the input.
+        ((23, 38, 15), (51, 15, 93), {"padding": "SAME"}, "im2col im2col im2col"),
+        # Its strided input gradient would hold all the columns.
+        ((16, 60, 50, 96), (3, 3, 96, 128), {"stride": 2}, "xla im2col im2col"),
+        # Small groups need no GEMM, but a large channel multiplier does.
+        ((4, 30, 26, 128), (3, 3, 4, 128), {"groups": 32}, "grouped grouped grouped"),
+        ((4, 224, 224, 3), (16, 16, 1, 768), {"groups": 3, "stride": 12}, "im2col im2col im2col"),
+        ((4, 120, 100, 3), (7, 6, 3, 64), {"stride": 2}, "xla planar im2col"),
+        ((1, 500, 400, 1), (9, 7, 1, 1), {}, "grouped grouped im2col"),
+        # XLA has fast forms only for real floats.
+        ((2, 16000, 32), (2, 32, 32), {"dtype": "complex64"}, "im2col im2col im2col"),
+        ((2, 16000, 32), (2, 32, 32), {"dtype": "int16"}, "im2col im2col im2col"),
     ],
 )
-def test_each_side_of_a_rule(size, kernel, options, expected):
-    x = shaped(2, *size, kernel[-2] * options.get("groups", 1))
-    assert [s.lowering for s in explain(x, shaped(*kernel), **options).steps] == expected.split()
+def test_kinds_of_layer(x, kernel, options, expected):
+    options = dict(options)
+    dtype = options.pop("dtype", "float32")
+    plan = explain(shaped(*x, dtype=dtype), shaped(*kernel, dtype=dtype), **options)
+    assert [step.lowering for step in plan.steps] == expected.split()
 
 
 @on_cpu
 @pytest.mark.parametrize(
     ("x", "kernel", "dtype", "stride", "tried"),
     [
-        ((9, 5), (3, 5, 4), "float32", 1, [True, True, True]),
-        ((9, 5), (3, 5, 4), "float32", 2, [True, False, True]),
+        ((9, 8), (3, 8, 4), "float32", 1, [True, True, True]),
+        ((900000, 8), (3, 8, 4), "float32", 2, [True, False, False]),
         ((9, 5), (3, 5, 4), "int8", 1, [False, False, False]),
         ((3, 3, 3, 3, 5), (2, 2, 2, 2, 5, 4), "float32", 1, [False, False, False]),
     ],
@@ -115,7 +123,7 @@ def test_columns_hold_the_narrower_side():
 
 @on_cpu
 def test_a_plan_counts_the_blocks_of_every_group():
-    plan = explain(shaped(2, 30, 120), shaped(3, 24, 200), groups=5)
+    plan = explain(shaped(2, 30, 120), shaped(3, 24, 200), groups=5, algorithm="im2col")
     assert (plan.steps[0].gemm, plan.steps[0].blocks) == ((1, 56, 72, 40), 5)
 
 
@@ -133,7 +141,7 @@ def test_accelerators_get_one_block_and_no_tricks(kernel, groups, gemms):
 
 
 def test_autotune_measures_each_pass_once_and_explains_itself(rng):
-    x, kernel, dy = random(rng, (2, 11, 5)), random(rng, (3, 5, 4)), random(rng, (2, 9, 4))
+    x, kernel, dy = random(rng, (2, 11, 8)), random(rng, (3, 8, 4)), random(rng, (2, 9, 4))
     before = autotune.measure.cache_info().misses
     actual = with_gradients(functools.partial(conv, algorithm="autotune"))(x, kernel, dy)
     assert_close(actual, with_gradients(reference.lax_conv)(x, kernel, dy))

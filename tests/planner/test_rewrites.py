@@ -39,6 +39,15 @@ def test_slices_of_a_batch_that_they_do_not_divide(rng, algorithm):
         check(rng, w, 7, 3, 6, "batch slices", groups=3, algorithm=algorithm)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rewrite for the CPU")
+@pytest.mark.parametrize("groups", [1, 6])
+def test_slices_of_the_channels(rng, groups):
+    modes = ("circular", "symmetric")
+    w = reference.Windows((7, 5), (2, 3), (1, 2), (30, 20), ((16, 15), (21, 20)), modes)
+    with mock.patch("jaxconv._planner.arrange.MIB", 4000):  # Room for half of an example.
+        check(rng, w, 3, 12, 18, "channel slices", groups=groups, algorithm="im2col")
+
+
 @pytest.mark.parametrize("algorithm", ["im2col", "planar", "depthwise"])
 @pytest.mark.parametrize(
     ("stride", "dilation"), [((1, 1), (1, 1)), ((2, 1), (1, 3)), ((3, 2), (2, 2))]
