@@ -52,13 +52,22 @@ def read(a: Array, start: Sequence[Index], size: Shape) -> Array:
     return lax.dynamic_slice(a, _starts(start, a.ndim), size, allow_negative_indices=False)
 
 
+def as_bits(a: Array) -> Array:
+    """For moving. On a CPU, JAX 0.10 converts a whole bfloat16 array to float32 to move a part."""
+    return a.view(np.uint16) if a.dtype == jnp.bfloat16 else a
+
+
+def from_bits(a: Array, dtype: np.dtype) -> Array:
+    return a if a.dtype == dtype else a.view(dtype)
+
+
 def write(a: Array, start: Sequence[Index], box: Array, *, differentiable: bool = False) -> Array:
     if box.shape == a.shape:
         return box
-    if a.dtype == jnp.bfloat16 and not differentiable:
-        # On a CPU, JAX 0.10 would convert all of `a` to float32 and back, for each box.
-        return write(a.view(np.uint16), start, box.view(np.uint16)).view(a.dtype)
-    return lax.dynamic_update_slice(a, box, _starts(start, a.ndim), allow_negative_indices=False)
+    arrays = (a, box) if differentiable else (as_bits(a), as_bits(box))
+    starts = _starts(start, a.ndim)
+    written = lax.dynamic_update_slice(*arrays, starts, allow_negative_indices=False)
+    return from_bits(written, a.dtype)
 
 
 def repeat(count: int, step: Callable[[Array, Any], Any], initial: Any) -> Any:

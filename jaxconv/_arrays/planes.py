@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.gather import take_pixels, take_runs
-from jaxconv._arrays.loops import Index, materialize, positions
+from jaxconv._arrays.loops import Index, as_bits, from_bits, materialize, positions
 from jaxconv._arrays.overlap_add import sum_over_windows
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._spec.geometry import Geometry
@@ -54,7 +54,7 @@ def unfold(planes: Array, g: Geometry, target: Target) -> Array:
 
     def along_last_axis() -> Array:
         taps = [planes[..., tap * d : tap * d + (n - 1) * s + 1 : s] for tap in range(k)]
-        return jnp.stack(taps, 1)
+        return from_bits(jnp.stack(list(map(as_bits, taps)), 1), planes.dtype)
 
     if g.rank == 1:
         return along_last_axis()
@@ -100,7 +100,7 @@ def fold(columns: Array, g: Geometry, dtype: np.dtype, target: Target) -> Array:
 
         return sum_over_windows(g, windows[:-1], pixels, term)
 
-    rows = materialize(over_outer_axes, target) if outer else columns.astype(dtype)
+    rows = materialize(over_outer_axes, target) if outer else columns
 
     def phase(number: int) -> Array:
         total = jnp.zeros((count, examples, *outer, length // s), dtype)
@@ -108,7 +108,7 @@ def fold(columns: Array, g: Geometry, dtype: np.dtype, target: Target) -> Array:
             shift, lands_on = divmod(tap * d, s)
             if lands_on == number:
                 amounts = [(shift, length // s - windows[-1] - shift)]
-                total += pad_zeros(rows[:, tap], amounts, total.ndim - 1)
+                total += pad_zeros(rows[:, tap].astype(dtype), amounts, total.ndim - 1)
         return total
 
     phases = [materialize(functools.partial(phase, number), target) for number in range(s)]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxconv._arrays.loops import as_bits, from_bits
 from jaxconv._planner.shards import rest
 from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
@@ -30,20 +31,25 @@ def over_axis(f: Function, mapped: Mapped, target: Target) -> Function:
         return [a if m else a.sum(0, a.dtype) for a, m in zip(results, mapped.results)]
 
     def in_turn(*arrays: Array) -> list[Array]:
+        types: dict[int, Any] = {}
+
         def compute(slices: list[Any]) -> Sequence[Array]:
-            return f(*(a if s is None else s for a, s in zip(arrays, slices)))
+            return f(*(a if s is None else from_bits(s, a.dtype) for a, s in zip(arrays, slices)))
 
         def step(totals: dict[int, Array], slices: list[Any]) -> Any:
             parts = dict(enumerate(compute(slices)))
-            return {i: total + parts.pop(i) for i, total in totals.items()}, parts
+            totals = {i: total + parts.pop(i) for i, total in totals.items()}
+            types.update((i, part.dtype) for i, part in parts.items())
+            return totals, jax.tree.map(as_bits, parts)
 
-        stacks = [a if m else None for a, m in zip(arrays, mapped.operands)]
+        stacks = [as_bits(a) if m else None for a, m in zip(arrays, mapped.operands)]
         totals = {}
         if not all(mapped.results):
             like = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), stacks)
             results = zip(jax.eval_shape(compute, like), mapped.results)
             totals = {i: jnp.zeros_like(a) for i, (a, m) in enumerate(results) if not m}
         totals, stacked = lax.scan(step, totals, stacks)
+        stacked = jax.tree.map(from_bits, stacked, types)
         return [(totals | stacked)[i] for i in range(len(mapped.results))]
 
     return in_turn if target.runs_in_turn else side_by_side

@@ -80,7 +80,7 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
         ((16, 60, 50, 96), (3, 3, 96, 128), {"stride": 2}, "xla im2col im2col"),
         # Small groups need no GEMM, but a large channel multiplier does.
         ((4, 30, 26, 128), (3, 3, 4, 128), {"groups": 32}, "grouped grouped grouped"),
-        ((4, 224, 224, 3), (16, 16, 1, 768), {"groups": 3, "stride": 12}, "im2col im2col im2col"),
+        ((4, 224, 224, 3), (16, 16, 1, 768), {"groups": 3, "stride": 12}, "im2col planar im2col"),
         ((4, 120, 100, 3), (7, 6, 3, 64), {"stride": 2}, "xla planar im2col"),
         ((1, 500, 400, 1), (9, 7, 1, 1), {}, "grouped grouped im2col"),
         # XLA has fast forms only for real floats.
