@@ -140,7 +140,7 @@ def _prices(p: Task) -> _Prices:
     if takes_ynn(p):  # Its GEMMs are as tall as one row of the result, and 16 features wide.
         prices = _YNN if p.groups == 1 else _YNN_GROUPS
         idle = 16 * ceil_div(p.group_features, 16) / p.group_features
-        return prices._replace(product=prices.product + (0.017 + 0.12 / g.out[-1]) * idle)
+        return prices._replace(product=prices.product + (0.017 + 0.1 / g.out[-1]) * idle)
     prices = _EIGEN if p.groups == 1 else _EIGEN_GROUPS
     return prices._replace(tap=prices.tap + (g.rank > 1) + 9 * (max(g.dilation) > 1))
 

@@ -54,7 +54,7 @@ def _favouring_xla(plan: Plan) -> float:
     cost of everything but the products, so that is what is discounted.
     """
     p, estimate = plan.task, cpu_costs.convolution(plan)
-    share = 0.55 if p.op is Op.FORWARD else 0.75 if p.geometry.unit_stride else 1.1
+    share = 0.47 if p.op is Op.FORWARD else 0.75 if p.geometry.unit_stride else 1.1
     products = min(cpu_costs.products(plan), estimate)
     return products + share * (estimate - products)
 
