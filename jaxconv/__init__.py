@@ -9,7 +9,7 @@ from jaxconv._ops.sharded import sharded_conv, sharded_conv_transpose
 from jaxconv._ops.streaming import causal_conv_step
 from jaxconv.compat._swap import swap
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "causal_conv_step",

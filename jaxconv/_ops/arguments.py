@@ -122,7 +122,7 @@ def pass_problem(
     geometry: Geometry,
     channels: int,
     features: int,
-    operands: tuple[Any, ...],
+    operands: tuple[Any, Any],
     compute: Compute,
 ) -> Problem:
     groups = compute.groups

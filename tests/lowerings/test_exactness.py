@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxconv
+from benchmarks import contenders, odd
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner import autotune
 from jaxconv.compat import lax as compat_lax
@@ -193,3 +194,24 @@ def test_autotune_tries_winograd_only_where_it_is_allowed(monkeypatch, options, 
     options = {"precision": "default", "algorithm": "autotune"} | options
     for step in jaxconv.explain(shaped(1, 9, 32), shaped(3, 32, 32), **options).steps:
         assert ("winograd" in step.seconds) == tried
+
+
+@on_cpu
+@pytest.mark.parametrize("seed", range(6))
+def test_a_nan_spreads_no_further_where_auto_picks_xla(optimized, seed):
+    rng = np.random.default_rng(seed)
+    drawn = iter(lambda: odd.draw(rng, (1e5, 2e7), 1e5), None)
+    grouped = (layer for layer in drawn if (layer.groups > 1) == (seed % 3 > 0))
+    layer = next(each for each in grouped if contenders.passes_by_xla(each)[0] != "-")
+    auto, gather = (
+        with_gradients(contenders.by_jaxconv(layer, algorithm=name)) for name in ("auto", "im2col")
+    )
+    # A NaN in `y` may meet the padding in a kernel gradient, which the conventions leave open.
+    spoiled = [(0, (0, 2)), (2, (1,))] if layer.op == "conv" else [(0, (0,)), (2, (1, 2))]
+    for operand, results in spoiled:
+        arrays = layer.arrays()
+        arrays[operand].flat[rng.integers(arrays[operand].size)] = np.nan
+        actual, expected = auto(*arrays), gather(*arrays)
+        for i in results:
+            assert np.array_equal(np.isnan(actual[i]), np.isnan(expected[i]))
+            assert_close(np.nan_to_num(actual[i]), np.nan_to_num(expected[i]))
