@@ -151,20 +151,27 @@ def test_large_values_that_share_no_window_cost_no_accuracy(rng):
     assert_close(jaxconv.conv_kernel_grad(x, dy, (3, 3)), expected)
 
 
-LAST, FIRST = [(8, 512, 384), (3, 384, 384)], [(8, 384, 512), (384, 384, 3)]
+LAST, FIRST = [(8, 28, 30, 192), (3, 3, 192, 192)], [(8, 192, 28, 30), (192, 192, 3, 3)]
 BY_ROWS = {"mesh": cpu_mesh({"rows": 2}, jax.sharding.AxisType.Auto), "spec": jax.P(None, "rows")}
+
+
+def causal_kernel_grad(x, kernel, **options):
+    """In one dimension, Winograd wins only this pass."""
+    return jax.grad(lambda kernel: jaxconv.causal_conv_step(x, kernel, **options)[0].sum())(kernel)
+
+
 ENTRANCES = {
     "conv": (jaxconv.conv, LAST),
     "conv_transpose": (jaxconv.conv_transpose, LAST),
-    "conv_kernel_grad": (P(jaxconv.conv_kernel_grad, kernel_size=(3,), padding=1), LAST[:1] * 2),
-    "causal_conv_step": (jaxconv.causal_conv_step, LAST),
+    "conv_kernel_grad": (P(jaxconv.conv_kernel_grad, kernel_size=(3, 3), padding=1), LAST[:1] * 2),
+    "causal_conv_step": (causal_kernel_grad, [(8, 4096, 256), (3, 256, 256)]),
     "sharded_conv": (P(jaxconv.sharded_conv, padding=1, **BY_ROWS), LAST),
     "sharded_conv_transpose": (P(jaxconv.sharded_conv_transpose, padding=1, **BY_ROWS), LAST),
-    "swap": (lambda *a, **options: jaxconv.swap(lax.conv, **options)(*a, (1,), "SAME"), FIRST),
-    "lax.conv": (P(compat_lax.conv, window_strides=(1,), padding="SAME"), FIRST),
-    "lax.conv_transpose": (P(compat_lax.conv_transpose, strides=(1,), padding="SAME"), LAST),
-    "torch.conv1d": (compat_torch.conv1d, FIRST),
-    "torch.conv_transpose1d": (compat_torch.conv_transpose1d, FIRST),
+    "swap": (lambda *a, **options: jaxconv.swap(lax.conv, **options)(*a, (1, 1), "SAME"), FIRST),
+    "lax.conv": (P(compat_lax.conv, window_strides=(1, 1), padding="SAME"), FIRST),
+    "lax.conv_transpose": (P(compat_lax.conv_transpose, strides=(1, 1), padding="SAME"), LAST),
+    "torch.conv2d": (compat_torch.conv2d, FIRST),
+    "torch.conv_transpose2d": (compat_torch.conv_transpose2d, FIRST),
 }
 
 

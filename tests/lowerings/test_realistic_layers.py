@@ -30,7 +30,7 @@ LAYERS = [
     ("grouped", (17, 20), (3, 3, 4, 64), {"groups": 16}, {}),
     ("grouped", (33, 29), (5, 4, 2, 3), {}, {"algorithm": "grouped"}),
     ("planar", (45, 38), (7, 6, 3, 24), {"stride": (2, 2)}, {}),
-    ("planar", (23, 26), (4, 3, 48, 3), {"dilation": (1, 2)}, {}),
+    ("planar", (46, 52), (4, 3, 48, 3), {"dilation": (1, 2)}, {}),
     ("winograd", (31, 36), (3, 3, 64, 80), {}, LOOSE),
     ("winograd", (27, 24), (3, 4, 128, 96), {}, LOOSE),
     ("winograd", (800,), (3, 192, 160), {"dilation": (7,)}, {"algorithm": "winograd"}),
