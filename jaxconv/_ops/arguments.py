@@ -122,7 +122,7 @@ def pass_problem(
     geometry: Geometry,
     channels: int,
     features: int,
-    operands: tuple[Any, Any],
+    operands: tuple[Any, ...],
     compute: Compute,
 ) -> Problem:
     groups = compute.groups
@@ -135,7 +135,9 @@ def pass_problem(
             f"groups={groups} must divide both the {channels} input channels and the {features} "
             "output channels."
         )
-    operand_dtype, dtype = dtypes.pass_types(*operands, compute.preferred_element_type)
+    operand_dtype, dtype = dtypes.pass_types(
+        operands[0], operands[1], compute.preferred_element_type
+    )
     problem = Problem(
         op,
         geometry,

@@ -17,6 +17,10 @@ def _wide_pointwise(p: Task) -> bool:
     return g.rank == 2 and g.taps == p.groups == 1 and min(p.channels, p.features) >= 16
 
 
+def _small_window(p: Task) -> bool:
+    return p.geometry.windows == p.groups == 1 and p.known_batch * p.elements("kernel") <= 2**18
+
+
 def _onto_few_channels(p: Task) -> bool:
     if p.target.devices > 1 and (p.groups > 1 or p.op is Op.FORWARD):
         return False  # It would gather features that are split over the devices.
@@ -76,6 +80,7 @@ TABLE = Table(
         *common_rules.FIRST,
         Rule("depthwise", "one channel per group leaves no GEMM", _wide_depthwise),
         Rule("reshape", "a 1x1 layer is one GEMM", _wide_pointwise),
+        Rule("reshape", "one small window is one GEMM, with no call to a library", _small_window),
         Rule(
             "depthwise",
             "one channel per group makes a poor GEMM",

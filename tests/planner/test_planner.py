@@ -78,6 +78,8 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
         ((23, 38, 15), (51, 15, 93), {"padding": "SAME"}, "im2col im2col im2col"),
         # Its strided input gradient would hold all the columns.
         ((16, 60, 50, 96), (3, 3, 96, 128), {"stride": 2}, "xla im2col im2col"),
+        # A step of a stream would spend its time on calling XLA.
+        ((1, 2, 64), (2, 64, 128), {}, "reshape reshape reshape"),
         # Small groups need no GEMM, but a large channel multiplier does.
         ((4, 30, 26, 128), (3, 3, 4, 128), {"groups": 32}, "grouped grouped grouped"),
         ((4, 224, 224, 3), (16, 16, 1, 768), {"groups": 3, "stride": 12}, "im2col planar im2col"),
