@@ -35,9 +35,8 @@ def speedup(layer, dtype="float32", step=contenders.training_step, rounds=3, exa
     tolerance = {"int8": 0, "uint8": 0, "bfloat16": 2**-6}.get(dtype, timing.float32_tolerance())
     with jax.enable_x64(dtype == "float64"):
         by_lax = contenders.by_lax(layer, **options)
-        if (
-            dtype == "uint8"
-        ):  # With an int8 kernel. lax takes one type, so it gets their common one.
+        if dtype == "uint8":
+            # With an int8 kernel. lax takes one type, so it gets their common one.
             arrays = [
                 jnp.asarray(arrays[0] + 128, dtype),
                 *(jnp.asarray(a, "int8") for a in arrays[1:]),
