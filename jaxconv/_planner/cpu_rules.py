@@ -39,7 +39,7 @@ def _xla_is_safe(p: Task) -> bool:
             and 1 < g.taps <= g.pixels
             and max(g.stride + g.dilation[1:]) == 1
         )
-        return usual and p.channels >= 8 and p.accumulator == dtypes.FLOAT32
+        return usual and (g.rank == 1 or p.channels >= 8) and p.accumulator == dtypes.FLOAT32
     if p.op is Op.INPUT_GRAD and not g.unit_stride:
         # It allocates all the columns at once, outside the memory that the program declares.
         return p.accumulator == dtypes.FLOAT32 and 4 * p.elements("columns") <= 24 * MIB
