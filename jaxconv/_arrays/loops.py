@@ -92,7 +92,7 @@ def sum_terms(count: int, term: Callable[[Index], Array], unroll: int = UNROLL) 
 
 
 def materialize(compute: Callable[[], Array], target: Target) -> Array:
-    """`compute()`, as a loop of its own where that is faster, with exactly its result's shape."""
+    """`compute()`, as a loop of its own where that is faster, with no reshape fused in."""
     if not target.vectorizes_rows:
         return compute()
     # XLA fuses a following reshape into a gather, then divides every index to undo it, which
@@ -101,7 +101,10 @@ def materialize(compute: Callable[[], Array], target: Target) -> Array:
     traced = jax.jit(compute)
     like = traced.eval_shape()
     always = lax.optimization_barrier(True)
-    return lax.cond(always, traced, lambda: jnp.zeros_like(like))
+    # JAX 0.12 moves an axis of size 1 to the front, and then spends a slow copy on moving it back.
+    units = [axis for axis, n in enumerate(like.shape) if n == 1]
+    branches = (lambda: traced().squeeze(units), lambda: jnp.zeros_like(like).squeeze(units))
+    return lax.expand_dims(lax.cond(always, *branches), units)
 
 
 def interleave(outer: Sequence[Any], inner: Sequence[Any]) -> tuple[Any, ...]:

@@ -2,13 +2,14 @@
 
 import functools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxconv
-from tests.helpers import cpu_mesh, shaped
+from tests.helpers import compiled_text, cpu_mesh, shaped
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="bounds are the CPU's")
 
@@ -82,3 +83,10 @@ def test_lanes_that_run_side_by_side_share_the_workspace():
 def test_large_kernels_are_not_unrolled(x, kernel, groups):
     f = functools.partial(jaxconv.conv, padding="SAME", groups=groups)
     assert compile_training_step(f, x, kernel).as_text().count("\n") < 5000
+
+
+@pytest.mark.parametrize(("x", "kernel"), [((6, 36, 40), (20, 1)), ((60, 20, 40), (20, 1))])
+def test_columns_with_an_axis_of_size_one_are_not_copied_again(x, kernel):
+    f = functools.partial(jaxconv.conv, algorithm="im2col")
+    text = compiled_text(f, shaped(*x, 5), shaped(*kernel, 5, 16))
+    assert " gather(" in text and not re.search(r",5\]\S* copy\(", text)
