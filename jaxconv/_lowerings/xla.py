@@ -11,7 +11,7 @@ from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._arrays.schedule import Schedule, padded_bytes
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis, mirrored_padding
+from jaxconv._spec.axis import mirrored_padding
 from jaxconv._spec.geometry import Geometry, channels_last_numbers
 from jaxconv._spec.problem import ROLES, Op, Task
 
@@ -19,13 +19,14 @@ Pairs = list[tuple[int, int]]
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    g, (before, padding) = p.geometry, _padding(p.geometry)
-    window = (_stride(g), padding, None, g.dilation, channels_last_numbers(g.rank))
+    g, (before, padding) = p.geometry, _padding(p)
+    stride = list(map(min, g.stride, g.padded))
+    window = (stride, padding, None, g.dilation, channels_last_numbers(g.rank))
     return _convolve(pad_zeros(x, before), kernel, window, p, feature_group_count=p.groups)
 
 
 def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    g, (before, padding) = p.geometry, _padding(p.geometry)
+    g, (before, padding) = p.geometry, _padding(p)
     padding = list(map(mirrored_padding, g.span, padding))
     window = ((1,) * g.rank, padding, _stride(g), g.dilation, channels_last_numbers(g.rank))
     dx = _convolve(dy, mirrored_kernel(kernel, p), window, p, feature_group_count=p.groups)
@@ -33,7 +34,7 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
-    g, (before, padding) = p.geometry, _padding(p.geometry)
+    g, (before, padding) = p.geometry, _padding(p)
     numbers = channels_last_numbers(g.rank)
     image, weights, _ = ((second, first, *spatial) for first, second, *spatial in numbers)
     window = (
@@ -46,14 +47,17 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     return _convolve(pad_zeros(x, before), dy, window, p, batch_group_count=p.groups)
 
 
-def _padding(g: Geometry) -> tuple[Pairs, Pairs]:
+def _padding(p: Task) -> tuple[Pairs, Pairs]:
     """What to pad or crop beforehand, and what to leave to XLA.
 
     XLA is wrong for some negative padding, which the gradients would also derive from a tail that
     no window reads and from padding wider than a window.
     """
     ours, theirs = [], []
-    for a in map(Axis.fitted, g.axes):
+    for given in p.geometry.axes:
+        a = given.fitted()
+        if p.op is Op.FORWARD and a.high < 0 <= given.high:  # A crop would copy the input.
+            a = a.replace(high=0)
         safe = 0 <= a.low < a.span and a.high < a.span
         ours.append((0, min(a.high, 0)) if safe else (a.low, a.high))
         theirs.append((a.low, max(a.high, 0)) if safe else (0, 0))
@@ -81,7 +85,7 @@ def _schedule(p: Task) -> Schedule:
     whole = {role: p.elements(role) * size for role in ROLES[p.op]}
     # XLA transposes the operands of a kernel gradient.
     copied = [r for r in whole if p.op is Op.KERNEL_GRAD or whole[r] != p.nbytes(r)]
-    padded = any(map(any, _padding(p.geometry)[0])) * (padded_bytes(p) or p.nbytes("x"))
+    padded = any(map(any, _padding(p)[0])) * (padded_bytes(p) or p.nbytes("x"))
     return Schedule.at_once(p, sum(whole[role] for role in copied) + padded)
 
 

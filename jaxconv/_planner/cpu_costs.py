@@ -82,6 +82,8 @@ def loop_over_channels(plan: Plan) -> float:
     loops = g.taps * p.group_channels > UNROLL
     product = 0.1 * (p.groups > 1) + 0.06 * loops + 0.55 / g.out[-1]
     product += 2.5 * (loops and _windows(p) == g.out[-1])  # A lone row is not vectorised.
+    # Nor are few groups of several features, unless they fill half a vector or a whole one.
+    product += 1.1 * (p.group_features > 1 and 1 < p.groups < 16 and p.groups not in (4, 8))
     scattered = g.stride[-1] > 1 or (p.groups == 1 and p.channels > 1)
     term = 0.12 + p.features * product + p.groups * (0.07 + 0.45 * scattered)
     return _total(plan, _CALL + terms * term + 0.9 * padded + 0.25 * _result(p))

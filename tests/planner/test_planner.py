@@ -85,6 +85,8 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
         ((4, 224, 224, 3), (16, 16, 1, 768), {"groups": 3, "stride": 12}, "im2col planar im2col"),
         ((4, 120, 100, 3), (7, 6, 3, 64), {"stride": 2}, "xla planar im2col"),
         ((1, 500, 400, 1), (9, 7, 1, 1), {}, "grouped grouped im2col"),
+        # Three groups of two features fill no vector.
+        ((5, 1100, 3), (170, 1, 6), {"groups": 3}, "im2col grouped im2col"),
         # XLA has fast forms only for real floats.
         ((2, 16000, 32), (2, 32, 32), {"dtype": "complex64"}, "im2col im2col im2col"),
         ((2, 16000, 32), (2, 32, 32), {"dtype": "int16"}, "im2col im2col im2col"),
@@ -175,3 +177,8 @@ def test_autotune_follows_the_rules_where_it_cannot_measure(monkeypatch):
 def test_xla_is_xla():
     f = functools.partial(conv, algorithm="xla")
     assert "convolution(" in compiled_text(f, shaped(2, 9, 9, 16), shaped(3, 3, 16, 16))
+
+
+def test_xla_gets_an_unread_tail_without_a_copy():
+    f = jax.jit(functools.partial(conv, algorithm="xla", stride=6))
+    assert "stablehlo.slice" not in f.lower(shaped(4, 68, 9), shaped(54, 9, 2)).as_text()
