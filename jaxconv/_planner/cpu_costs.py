@@ -168,6 +168,8 @@ def _total(plan: Plan, innermost: float) -> float:
         p = rewrite.inner
         if isinstance(rewrite, SliceChannels):
             innermost += sum(p.elements(r) * (1.6 + 6.5 / p.shape(r, ())[-1]) for r in ROLES[p.op])
+            if p.op is Op.FORWARD and rewrite.parts > 8:  # Some such loops take twice as long.
+                innermost *= 1.25
         if isinstance(rewrite, Mirror):
             innermost += 3.5 * p.elements("kernel")
     return _CALL + plan.repeats * innermost

@@ -87,6 +87,8 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
         ((1, 500, 400, 1), (9, 7, 1, 1), {}, "grouped grouped im2col"),
         # Three groups of two features fill no vector.
         ((5, 1100, 3), (170, 1, 6), {"groups": 3}, "im2col grouped im2col"),
+        # With few windows, slicing out many groups costs more than XLA's way.
+        ((12, 4, 7, 5890), (3, 6, 62, 95), {"groups": 95}, "xla im2col im2col"),
         # XLA has fast forms only for real floats.
         ((2, 16000, 32), (2, 32, 32), {"dtype": "complex64"}, "im2col im2col im2col"),
         ((2, 16000, 32), (2, 32, 32), {"dtype": "int16"}, "im2col im2col im2col"),
