@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -14,6 +15,7 @@ from jax import lax
 import jaxconv
 
 SUITE = Path(__file__).with_name("suite.jsonl")
+ACCELERATOR_BATCH = 16  # Times a layer's own, which is for a CPU.
 
 
 @dataclasses.dataclass
@@ -52,14 +54,42 @@ class Layer:
             (self.batch, *self.output, self.c_out),
         ]
 
-    def arrays(self):
+    def arrays(self, dtype="float32"):
         """A random input, kernel and cotangent."""
         rng = np.random.default_rng(0)
-        return [rng.standard_normal(shape, np.float32) for shape in self.shapes()]
+        return [rng.standard_normal(s, np.float32).astype(dtype, copy=False) for s in self.shapes()]
+
+    def transposed(self):
+        sizes = {"input": self.output, "output": self.input, "c_in": self.c_out, "c_out": self.c_in}
+        return dataclasses.replace(self, op="deconv" if self.op == "conv" else "conv", **sizes)
 
 
 def read_layers(path=SUITE):
     return [Layer(**json.loads(line)) for line in Path(path).read_text().splitlines() if line]
+
+
+def batch_factor():
+    return 1 if jax.default_backend() == "cpu" else ACCELERATOR_BATCH
+
+
+def sized(layer, factor=None):
+    """With `factor` times its batch. By default with one that fills JAX's device."""
+    return dataclasses.replace(layer, batch=(factor or batch_factor()) * layer.batch)
+
+
+def add_layer_arguments(parser):
+    parser.add_argument("--shapes", type=Path, default=SUITE, help="a JSON Lines file")
+    parser.add_argument("--filter", default="", help="a regular expression for layer names")
+    parser.add_argument("--batch", type=int, help="use this batch size for every layer")
+
+
+def chosen_layers(parser, args, factor=None):
+    layers = [each for each in read_layers(args.shapes) if re.search(args.filter, each.name)]
+    if not layers:
+        parser.error(f"no layer in {args.shapes} matches {args.filter!r}")
+    if args.batch:
+        return [dataclasses.replace(layer, batch=args.batch) for layer in layers]
+    return [sized(layer, factor) for layer in layers]
 
 
 def pytorch():

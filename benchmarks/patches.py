@@ -12,26 +12,35 @@ from benchmarks import contenders, timing
 KERNEL = (3, 3)
 
 
-def calls(x, layout):
-    """`{operation: {library: call}}` for a channels-first `x`, checked against each other."""
-    first, size = layout == "channels_first", x.shape[2:]
+def functions(x, layout):
+    """`{operation: {library: function}}` for images of the type of `x`."""
+    first = layout == "channels_first"
     numbers = ("NCHW", "OIHW", "NCHW") if first else ("NHWC", "HWIO", "NHWC")
     options = {"kernel_size": KERNEL, "padding": 1, "layout": layout}
-    x = jnp.asarray(x if first else np.moveaxis(x, 1, -1))
+    size = x.shape[2:] if first else x.shape[1:-1]
 
     def patches(x):
         return jax.lax.conv_general_dilated_patches(x, KERNEL, (1, 1), "SAME", None, None, numbers)
 
-    ours = jaxconv.im2col(x, **options)
-    theirs = patches(x)
-    unfold = {"jaxconv": functools.partial(jaxconv.im2col, **options), "lax": patches}
-    fold = {
-        "jaxconv": (functools.partial(jaxconv.col2im, output_shape=size, **options), ours),
-        "lax": (lambda columns: jax.linear_transpose(patches, x)(columns)[0], theirs),
+    return {
+        "im2col": {"jaxconv": functools.partial(jaxconv.im2col, **options), "lax": patches},
+        "col2im": {
+            "jaxconv": functools.partial(jaxconv.col2im, output_shape=size, **options),
+            "lax": lambda columns: jax.linear_transpose(patches, x)(columns)[0],
+        },
     }
+
+
+def calls(x, layout):
+    """The same as calls, for a channels-first `x`, checked against each other."""
+    first = layout == "channels_first"
+    x = jnp.asarray(x if first else np.moveaxis(x, 1, -1))
+    unfold, fold = functions(x, layout).values()
+    columns = {name: f(x) for name, f in unfold.items()}
+    ours, theirs = columns.values()
     result = {
         "im2col": {name: functools.partial(jax.jit(f), x) for name, f in unfold.items()},
-        "col2im": {name: functools.partial(jax.jit(f), a) for name, (f, a) in fold.items()},
+        "col2im": {name: functools.partial(jax.jit(f), columns[name]) for name, f in fold.items()},
     }
     if not first:  # lax orders a column by channel, then tap.
         theirs = theirs.reshape(*x.shape, -1).swapaxes(-1, -2).reshape(ours.shape)
@@ -41,7 +50,8 @@ def calls(x, layout):
     return result
 
 
-def main(shape=(4, 32, 56, 56), rounds=9):
+def main(shape=None, rounds=9):
+    shape = shape or (4 * contenders.batch_factor(), 32, 56, 56)
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     peer = {}
     if torch := contenders.pytorch():

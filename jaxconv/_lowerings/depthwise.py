@@ -1,15 +1,18 @@
 """One input channel per group: each pass is one fused loop, with no GEMM and no columns.
 
 The loop is vectorised over the channels. With a channel multiplier, the input's channels are first
-repeated to match the output's, which keeps it long.
+repeated to match the output's, which keeps it long. A CPU gathers each tap's pixels, and an
+accelerator slices them.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays import partial_sums
+from jaxconv._arrays import partial_sums, shifts
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels, take_rows, tap_reader
 from jaxconv._arrays.loops import (
@@ -37,6 +40,9 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     dtype = p.dtype if p.group_features == 1 else p.accumulator
 
     def per_feature() -> Array:
+        if p.target.fuses_slices and shifts.worth_placing(g):
+            terms = (_weigh(shifts.place(dy, tap, g), weights, tap) for tap in range(g.taps))
+            return functools.reduce(lax.add, terms).astype(dtype)
         if g.unit_stride and all(a.kernel <= a.out for a in g.axes):
             return _correlate(dy, weights[::-1], g.mirrored(), p).astype(dtype)
         return _spread(dy, weights, p).astype(dtype)
@@ -46,7 +52,24 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
-    return partial_sums.kernel_grad(_repeat_channels(x, p), dy, jnp.multiply, p, blocks)
+    x, g = _repeat_channels(x, p), p.geometry
+    if not p.target.fuses_slices:
+        return partial_sums.kernel_grad(x, dy, jnp.multiply, p, blocks)
+    read_tap, dy = shifts.tap_reader(x, g), dy.astype(p.accumulator)
+
+    def sums(block: Block) -> Array:
+        # XLA fuses the stack into this one reduction, so no product is stored. A reduction per tap
+        # would read both images once per tap, and a variadic one would store every product.
+        taps = jnp.stack([read_tap(block.start[0] + i) for i in range(*block.size)], -2)
+        products = taps.astype(p.accumulator) * dy[..., None, :]
+        return products.sum(range(g.rank + 1), p.accumulator)
+
+    return _taps_in_blocks(p).map(sums, (p.features,), p.accumulator)
+
+
+def _taps_in_blocks(p: Task) -> Blocks:
+    taps = p.geometry.taps
+    return Blocks.of_at_most(UNROLL if taps <= UNROLL else UNROLL // 2, (taps,))
 
 
 def _weights(kernel: Array, p: Task) -> Array:
@@ -60,13 +83,20 @@ def _repeat_channels(x: Array, p: Task) -> Array:
 
 
 def _correlate(x: Array, weights: Array, g: Geometry, p: Task) -> Array:
-    read_tap = tap_reader(x, g, Block.whole((p.batch, *g.out)).coordinates())
+    read_tap = _tap_reader(x, g, p)
+    return sum_terms(g.taps, lambda tap: _weigh(read_tap(tap), weights, tap), _taps_per_step(p))
 
-    def term(tap: Index) -> Array:
-        pixels = read_tap(unravel(tap, g.kernel)).astype(p.accumulator)
-        return lax.mul(pixels, lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim))
 
-    return sum_terms(g.taps, term, _taps_per_step(p))
+def _tap_reader(x: Array, g: Geometry, p: Task) -> Callable[[Index], Array]:
+    if p.target.fuses_slices:
+        return shifts.tap_reader(x, g)
+    gather = tap_reader(x, g, Block.whole((p.batch, *g.out)).coordinates())
+    return lambda tap: gather(unravel(tap, g.kernel))
+
+
+def _weigh(pixels: Array, weights: Array, tap: Index) -> Array:
+    pixels = pixels.astype(weights.dtype)
+    return lax.mul(pixels, lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim))
 
 
 def _taps_per_step(p: Task) -> int:
@@ -93,7 +123,10 @@ def _spread(dy: Array, weights: Array, p: Task) -> Array:
 
 
 def _schedule(p: Task) -> Schedule:
-    """Only the kernel gradient has blocks. The other two passes are one fused loop each."""
+    """Only a CPU's kernel gradient has blocks of positions."""
+    if p.target.fuses_slices:
+        loops = p.geometry.taps > UNROLL and p.op is not Op.KERNEL_GRAD
+        return Schedule.at_once(p, running_total_bytes(p, loops))
     repeated = p.group_features * wide_bytes(p, "x") if p.group_features > 1 else 0
     if p.op is Op.KERNEL_GRAD:
         return partial_sums.schedule(p).replace(copies=repeated)

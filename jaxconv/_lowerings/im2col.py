@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxconv._arrays import gemm
+from jaxconv._arrays import gemm, shifts, staggering
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import copies_runs, window_reader
-from jaxconv._arrays.loops import materialize
+from jaxconv._arrays.loops import UNROLL, materialize
 from jaxconv._arrays.overlap_add import overlap_add, overlap_add_blocks
 from jaxconv._arrays.schedule import Schedule, column_schedule, padded_bytes, wide_bytes
 from jaxconv._lowerings.interface import Lowering
@@ -36,19 +37,31 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def im2col(x: Array, p: Task, blocks: Blocks) -> Array:
+    g = p.geometry
+    if p.target.fuses_slices and g.taps <= UNROLL:
+        return shifts.windows(x, g, _tap_axis(p))
+    if p.target.fuses_slices and staggering.is_compact(g):
+        return jnp.moveaxis(staggering.windows(x, g), -2, _tap_axis(p))
     gather = window_reader(x, p)
     columns = materialize(lambda: gather(blocks.block(0)), p.target)
-    return columns.reshape(p.batch, -1, p.geometry.taps).swapaxes(1, 2) if p.taps_first else columns
+    return columns.reshape(p.batch, -1, g.taps).swapaxes(1, 2) if p.taps_first else columns
 
 
 def col2im(columns: Array, p: Task, blocks: Blocks) -> Array:
-    g = p.geometry
-    if p.taps_first:
-        columns = columns.reshape(p.batch, g.taps, -1).swapaxes(1, 2)
-    rows = columns.reshape(p.batch, *g.out, g.taps, p.channels)
+    g, axis = p.geometry, _tap_axis(p)
+    columns = lax.collapse(columns, axis, axis + g.rank)
+    if p.target.fuses_slices and shifts.worth_placing(g):
+        return shifts.add_windows(columns, g, axis, p.accumulator)
+    rows = jnp.moveaxis(columns, axis, -2)
+    if p.target.fuses_slices and staggering.is_compact(g):
+        return staggering.add_windows(rows, g, p.accumulator)
     return materialize(
         lambda: overlap_add(rows, g, g.low, g.size, p.accumulator).astype(p.dtype), p.target
     )
+
+
+def _tap_axis(p: Task) -> int:
+    return 1 if p.taps_first else p.geometry.rank + 1
 
 
 def _columns_of(x: Array, p: Task) -> Callable[[Block], Array]:

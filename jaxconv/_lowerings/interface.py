@@ -23,10 +23,10 @@ class Lowering:
     schedule: Callable[[Task], Schedule]
     # Why it cannot compute a layer on any target, if so. This is asked while tracing.
     obstacle: Callable[[Problem], str | None] = lambda p: None
-    platforms: tuple[str, ...] | None = None  # None for all of them
+    available: Callable[[Task], bool] = lambda p: not p.geometry.inflated  # on the task's target
     exact: bool = True  # Whether each result is a sum over its own window, and nothing else.
-    takes_inflation: bool = False
     partitioned_by_xla: bool = False  # If not, it runs on each shard of the batch apart.
     # The rewrites that it asks for.
+    drops_taps: Callable[[Task], bool] = lambda p: True
     one_group_at_a_time: Callable[[Task], bool] = lambda p: False
     mirrored: Callable[[Task], bool] = lambda p: False

@@ -10,7 +10,9 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -103,8 +105,7 @@ def _correlate(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         keep = functools.reduce(operator.and_, inside)
         return materialize(lambda: take_pixels(a, [first, *at], keep), p.target)
 
-    def store(block: Block, result: Array) -> Array:
-        phases, box = block.start[:rank], Block(block.start[rank:], block.size[rank:])
+    def one_phase(box: Block, phases: Sequence[Index]) -> Array:
         example, *windows = box.coordinates(taps)
         js = [positions((*box.size, *taps), rank + 1 + i) for i in range(rank)]
         columns = take(x, example, list(map(_Phases.pixel, axes, phases, windows, js)))
@@ -112,8 +113,19 @@ def _correlate(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         weights = take(per_tap, jnp.int32(0), list(map(_Phases.tap, axes, phases, js)))
         weights = weights.reshape(-1, features)
         y = gemm.einsum("mk,ko->mo", columns.reshape(-1, weights.shape[0]), weights, p)
-        y = y.astype(p.dtype).reshape(*interleave(box.size, (1,) * rank), features)
-        return write(result, interleave(box.start, phases), y)
+        return y.astype(p.dtype)
+
+    def store(block: Block, result: Array) -> Array:
+        first, counts = block.start[:rank], block.size[:rank]
+        box = Block(block.start[rank:], block.size[rank:])
+        if math.prod(counts) == 1:
+            y = one_phase(box, first).reshape(*interleave(box.size, counts), features)
+        else:
+            phases = list(np.indices(counts, np.int32).reshape(rank, -1))
+            y = jax.vmap(functools.partial(one_phase, box))(phases)
+            y = y.reshape(*block.size, features)
+            y = y.transpose(*interleave(range(rank, 2 * rank + 1), range(rank)), y.ndim - 1)
+        return write(result, interleave(box.start, first), y)
 
     shape = (*interleave(blocks.grid[rank:], blocks.grid[:rank]), features)
     result = blocks.fold(store, jnp.zeros(shape, p.dtype))
@@ -126,7 +138,7 @@ def _axes(p: Task) -> list[_Phases]:
 
 
 def _schedule(p: Task) -> Schedule:
-    """Blocks over `(*phases, examples, *windows)`, with one phase in each."""
+    """Blocks over `(*phases, examples, *windows)`, with one phase in each, or all of them."""
     axes = _axes(p)
     examples, channels, features = {
         Op.FORWARD: (p.batch, p.channels, p.features),
@@ -134,20 +146,22 @@ def _schedule(p: Task) -> Schedule:
         Op.KERNEL_GRAD: (p.channels, p.known_batch, p.features),
     }[p.op]
     depth = math.prod(a.taps for a in axes) * channels
-    size = max(depth, features) * p.accumulator.itemsize
+    periods = tuple(a.period for a in axes)
+    together = (1,) * len(axes) if p.target.cheap_loops else periods
+    size = math.prod(together) * max(depth, features) * p.accumulator.itemsize
     grid = (examples, *(a.windows for a in axes))
     box = Blocks.of_at_most(workspace(p, depth * features) // size, grid)
-    blocks = Blocks((*(a.period for a in axes), *grid), (1,) * len(axes) + box.size)
+    blocks = Blocks(periods + grid, together + box.size)
     copies = p.nbytes(p.result_role) * any(a.out % a.period for a in axes) + p.nbytes("kernel")
     if p.op is Op.KERNEL_GRAD:
         copies += p.nbytes("x") + 2 * p.nbytes("y")
     rows = positions_in(box)
-    return Schedule(blocks, rows * size, (1, rows, depth, features), copies)
+    return Schedule(blocks, rows * size, (math.prod(together), rows, depth, features), copies)
 
 
 LOWERING = Lowering(
     {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
-    takes_inflation=True,
+    available=lambda p: True,
     one_group_at_a_time=lambda p: True,
 )

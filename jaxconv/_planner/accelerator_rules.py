@@ -1,28 +1,36 @@
-"""The rules for GPUs, TPUs and any other platform: no tricks for caches or vector width."""
+"""What the tables of GPUs and TPUs share."""
 
 from jaxconv._planner import common_rules
-from jaxconv._planner.rule import Rule, Table
+from jaxconv._planner.repacking import MergeGroups, SpaceToDepth
+from jaxconv._planner.rule import Form, Rule
 from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Op, Task
+from jaxconv._spec.problem import Task
+
+FIRST = [common_rules.PATCHES, common_rules.SPLIT_IMAGES]
+
+# For what XLA's convolution refuses, or does not suit.
+LAST = [
+    common_rules.HOLES,
+    Rule("depthwise", "one channel per group leaves no GEMM", lambda p: p.groups > 1),
+    Rule("reshape", "disjoint windows need no gather"),
+    Rule("im2col", "the general case"),
+]
+
+REPACKED = [Form("xla", SpaceToDepth), Form("xla", MergeGroups)]
 
 
-def _worth_timing(name: str, p: Task) -> bool:
-    if name == "xla":  # cuDNN refuses the others.
-        takes = dtypes.kind(p.operand_dtype) != dtypes.INTEGER and p.geometry.rank <= 3
-        return takes and not common_rules.xla_gathers(p)
+def xla_suits(p: Task) -> bool:
+    """Its convolution ignores a dot algorithm, which a GEMM follows."""
+    return not common_rules.xla_gathers(p) and not dtypes.is_dot_algorithm(p.precision)
+
+
+def worth_timing(name: str, p: Task) -> bool:
+    if name == "xla":
+        return xla_suits(p)
     if name == "winograd":
         return common_rules.winograd_is_accurate(p)
-    if name in ("depthwise", "grouped"):
-        return p.groups > 1 or (name == "grouped" and p.op is not Op.KERNEL_GRAD)
-    return name not in ("planar", "polyphase")
-
-
-TABLE = Table(
-    [
-        *common_rules.FIRST,
-        Rule("depthwise", "one channel per group leaves no GEMM", lambda p: p.groups > 1),
-        Rule("reshape", "disjoint windows need no gather"),
-        Rule("im2col", "the general case"),
-    ],
-    _worth_timing,
-)
+    if name == "polyphase":
+        return (not p.geometry.unit_stride and p.result_role == "x") or p.geometry.inflated
+    if name == "depthwise":
+        return p.groups > 1
+    return name in ("im2col", "reshape")  # The others serve a CPU's vector registers.

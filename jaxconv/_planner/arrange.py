@@ -7,6 +7,7 @@ from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner import rewrites, shards
 from jaxconv._planner.plan import Plan
+from jaxconv._planner.rule import Form
 from jaxconv._spec.problem import PASSES, ROLES, Op, Problem, Task
 from jaxconv._spec.sizes import MIB, Shape
 from jaxconv._spec.target import Target
@@ -18,33 +19,33 @@ def on_one_shard(p: Problem, batch: Shape, target: Target, devices: int) -> tupl
     per_window = g.taps if p.op is Op.COL2IM or p.taps_first else 1
     split = shards.split_batch(batch, devices, max(g.pixels, g.windows * per_window))
     if (split or target.devices > 1) and p.op is Op.KERNEL_GRAD:  # Partial sums stay wide.
-        p = p.replace(dtype=p.accumulator)
+        p = p.as_summand()
     target = shards.side_by_side(target, shards=split)
     return p.on(math.prod(shards.rest(batch, split)), target), split
 
 
-def simplified(p: Task) -> tuple[Task, tuple[rewrites.Rewrite, ...]]:
+def simplified(p: Task, drop_taps: bool = True) -> tuple[Task, tuple[rewrites.Rewrite, ...]]:
     """What rules and lowerings see, and the rewrites that lead there."""
     chain: list[rewrites.Rewrite] = []
     if p.geometry.extended() != p.geometry:
         chain.append(rewrites.Extend(p))
         p = chain[-1].inner
     live = [len(axis.live_taps) for axis in p.geometry.axes]
-    if p.op in PASSES and 0 < math.prod(live) < p.geometry.taps:
+    if drop_taps and p.op in PASSES and 0 < math.prod(live) < p.geometry.taps:
         chain.append(rewrites.DropTaps(p))
         p = chain[-1].inner
     return p, tuple(chain)
 
 
-def arrange(name: str, problem: Problem, batch: Shape, target: Target) -> Plan | None:
-    """The plan with the lowering `name`, or None if that cannot compute the operation."""
-    devices = 1 if LOWERINGS[name].partitioned_by_xla else target.devices
+def arrange(form: Form, problem: Problem, batch: Shape, target: Target) -> Plan | None:
+    """The plan in that form, or None if it cannot compute the operation."""
+    devices = 1 if LOWERINGS[form.lowering].partitioned_by_xla else target.devices
     p, split = on_one_shard(problem, batch, target, devices)
-    plan = _with_rewrites(name, p, ())
+    plan = _with_rewrites(form, p, ())
     if plan is None:
         return None
     if target.cheap_loops and devices == target.devices:
-        plan = _in_slices(name, plan)
+        plan = _in_slices(form, plan)
     return plan.replace(shards=split)
 
 
@@ -55,13 +56,13 @@ def fits(plan: Plan) -> bool:
     return not p.target.cheap_loops or plan.copies <= allowance
 
 
-def _in_slices(name: str, whole: Plan) -> Plan:
+def _in_slices(form: Form, whole: Plan) -> Plan:
     """With the largest slices that fit, or else with the fewest copies."""
     tried = [whole]
     for chain in _slicings(whole.task):
         if fits(tried[-1]):
             break
-        tried.append(_with_rewrites(name, whole.task, chain) or whole)
+        tried.append(_with_rewrites(form, whole.task, chain) or whole)
     return min(tried, key=lambda plan: plan.copies)
 
 
@@ -77,16 +78,20 @@ def _slicings(p: Task) -> Iterator[tuple[rewrites.Rewrite, ...]]:
                 yield (*chain, rewrites.SliceChannels(p, parts))
 
 
-def _with_rewrites(name: str, task: Task, chain: tuple[rewrites.Rewrite, ...]) -> Plan | None:
+def _with_rewrites(form: Form, task: Task, chain: tuple[rewrites.Rewrite, ...]) -> Plan | None:
     """Each rewrite comes at most once, and in this order."""
-    lowering = LOWERINGS[name]
-    p, simplifying = simplified(chain[-1].inner if chain else task)
+    name, lowering = form.lowering, LOWERINGS[form.lowering]
+    p, simplifying = simplified(chain[-1].inner if chain else task, lowering.drops_taps(task))
     chain += simplifying
-    available = lowering.platforms is None or p.target.platform in lowering.platforms
-    if not available or lowering.obstacle(p) or p.geometry.inflated > lowering.takes_inflation:
+    if form.repack:
+        if not (repack := form.repack(p)).applies:
+            return None
+        chain, p = (*chain, repack), repack.inner
+    if lowering.obstacle(p) or not lowering.available(p):
         return None
     if p.groups > 1 and lowering.one_group_at_a_time(p):
-        chain += (rewrites.LoopOverGroups(p, p.groups),)
+        apart = rewrites.LoopOverGroups if p.target.cheap_loops else rewrites.GroupsSideBySide
+        chain += (apart(p, p.groups),)
         p = chain[-1].inner
     if _mirrors(lowering, p):
         chain += (_mirror(name, p),)

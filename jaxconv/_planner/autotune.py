@@ -1,18 +1,27 @@
-"""Times lowerings on the real device, once per process."""
+"""Times plans on the real device, and picks one."""
 
 import functools
+import logging
+import math
 import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxconv._planner import stored_timings
 from jaxconv._planner.plan import Plan
 from jaxconv._spec import dtypes
+from jaxconv._spec.problem import ROLES, Task
 
-_ROUNDS = 6
+_ROUNDS = 5
 _HOPELESS = 3  # A candidate this many times slower than the best gets no further rounds.
+_CLEAR_WIN = 0.9  # The rule's choice stays unless another takes at most this share of its time.
+_BURST_SECONDS, _LONGEST_BURST = 0.005, 32
+
+_logger = logging.getLogger("jaxconv")
 
 
 def default_device() -> Any:
@@ -21,10 +30,19 @@ def default_device() -> Any:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
+def winner(seconds: Mapping[str, float], by_rule: str) -> str:
+    fastest = min(seconds, key=seconds.__getitem__, default=by_rule)
+    clear = seconds.get(fastest, math.inf) <= _CLEAR_WIN * seconds.get(by_rule, math.inf)
+    return fastest if clear else by_rule
+
+
 @functools.cache
 def measure(plans: tuple[Plan, ...]) -> dict[str, float]:
-    """The seconds of each lowering's fastest run. One platform's devices count as alike."""
+    """The seconds of each plan that runs, by name. One platform's devices count as alike."""
     device, wide = default_device(), plans[0].task.accumulator
+    path = stored_timings.locate(plans, device)
+    if path and (stored := stored_timings.read(path, plans)):
+        return stored
 
     def run() -> dict[str, float]:
         with dtypes.enabled(wide), jax.disable_jit(False), jax.default_device(device):
@@ -32,24 +50,63 @@ def measure(plans: tuple[Plan, ...]) -> dict[str, float]:
 
     # The caller may be in the middle of a trace, or under a mesh. A new thread is in neither.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+        seconds = pool.submit(run).result()
+    if path and seconds:
+        stored_timings.write(path, seconds)
+    return seconds
 
 
 def _race(plans: tuple[Plan, ...], device: Any) -> dict[str, float]:
-    p, rng = plans[0].task, np.random.default_rng(0)
-    values = (
-        rng.standard_normal(p.shape(role, (p.batch,)), np.float32) for role in p.operand_roles
-    )
-    arrays = [jax.device_put(a.astype(p.operand_dtype), device) for a in values]
-    programs = {str(plan.lowering): jax.jit(plan.run).lower(*arrays).compile() for plan in plans}
-    names = list(programs)
-    best = dict.fromkeys(names, float("inf"))
-    # Candidates take turns, so that a slow spell of the machine falls on all alike. The first
-    # round also warms up, so it drops nobody.
+    p = plans[0].task
+    if p.target.lanes * sum(map(p.nbytes, ROLES[p.op])) > _room(device):
+        return {}
+    arrays = _operands(p, device)
+    calls, best = {}, {}
+    for plan in plans:
+        try:
+            calls[plan.name] = _warmed_up(plan, arrays, device)
+            best[plan.name] = _burst(calls[plan.name], 1)
+        except (jax.errors.JaxRuntimeError, MemoryError, NotImplementedError) as error:
+            _logger.info("autotune skips %s for a %s: %s", plan.name, p.op.value, error)
+    # Candidates take turns, so that a slow spell of the machine falls on all alike.
     for number in range(_ROUNDS):
-        for name in names:
-            if number < 2 or best[name] < _HOPELESS * min(best.values()):
-                start = time.perf_counter()
-                programs[name](*arrays).block_until_ready()
-                best[name] = min(best[name], time.perf_counter() - start)
+        for name, seconds in best.items():
+            if number == 0 or seconds < _HOPELESS * min(best.values()):
+                length = min(math.ceil(_BURST_SECONDS / seconds), _LONGEST_BURST)
+                best[name] = min(seconds, _burst(calls[name], length))
     return best
+
+
+def _lanes(p: Task) -> tuple[int, ...]:
+    return (p.target.lanes,) if p.target.lanes > 1 else ()
+
+
+def _operands(p: Task, device: Any) -> list[jax.Array]:
+    values = np.random.default_rng(0).standard_normal(2**16 + 1).astype(p.operand_dtype)
+    shapes = (_lanes(p) + p.shape(role, (p.batch,)) for role in p.operand_roles)
+    return [jax.device_put(np.resize(values, shape), device) for shape in shapes]
+
+
+def _room(device: Any) -> float:
+    """Half of the free memory, since the user's program must fit beside any candidate."""
+    stats = device.memory_stats() or {}  # A CPU has none, and its plans are bounded.
+    return (stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)) / 2
+
+
+def _warmed_up(plan: Plan, arrays: list[jax.Array], device: Any) -> Callable[[], jax.Array]:
+    run = jax.vmap(plan.run) if _lanes(plan.task) else plan.run
+    program = jax.jit(run).lower(*arrays).compile()
+    memory: Any = program.memory_analysis()
+    if (needed := memory.temp_size_in_bytes + memory.output_size_in_bytes) > _room(device):
+        raise MemoryError(f"it needs {needed} bytes")
+    program(*arrays).block_until_ready()
+    return functools.partial(program, *arrays)
+
+
+def _burst(call: Callable[[], jax.Array], length: int) -> float:
+    """Seconds per call. Each is launched while the one before runs, and only the last awaited."""
+    start = time.perf_counter()
+    for _ in range(length - 1):
+        call()
+    call().block_until_ready()
+    return (time.perf_counter() - start) / length

@@ -6,19 +6,19 @@ import jax
 
 from jaxconv._arrays.schedule import Schedule
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._planner import accelerator_rules, autotune, cpu_rules
+from jaxconv._planner import autotune, cpu_rules, gpu_rules, tpu_rules
 from jaxconv._planner.arrange import arrange, fits, on_one_shard, simplified
 from jaxconv._planner.plan import Plan
-from jaxconv._planner.rule import Table
+from jaxconv._planner.rule import Form, Table
 from jaxconv._spec.problem import PASSES, Problem, Task
 from jaxconv._spec.sizes import Shape, is_symbolic
 from jaxconv._spec.target import Target
 
 ALGORITHMS = ("auto", "autotune", *LOWERINGS)
 
-_TABLES = {"cpu": cpu_rules.TABLE}
+_TABLES = {"cpu": cpu_rules.TABLE, "gpu": gpu_rules.TABLE}
 
-Arrange = Callable[[str], Plan | None]
+Arrange = Callable[[Form], Plan | None]
 
 
 def check_algorithm(p: Problem) -> None:
@@ -35,31 +35,43 @@ def plan(problem: Problem, batch: Shape, target: Target) -> Plan:
     task, shards = on_one_shard(problem, batch, target, target.devices)
     if task.empty:
         return Plan(task, None, Schedule.at_once(task), (), shards, "an array is empty")
-    table, name = _TABLES.get(target.platform, accelerator_rules.TABLE), problem.algorithm
+    table, name = _TABLES.get(target.platform, tpu_rules.TABLE), problem.algorithm
     p, _ = simplified(task)
 
-    def allowed(name: str) -> Plan | None:
-        permitted = LOWERINGS[name].exact or not p.exact
-        if LOWERINGS[name].partitioned_by_xla and target.devices > 1 and not target.split_images:
-            # Merging two batch axes would all-gather the second.
-            permitted &= sum(is_symbolic(n) or n > 1 for n in batch) <= 1
-        return arrange(name, problem, batch, target) if permitted else None
+    def allowed(form: Form) -> Plan | None:
+        by_xla = LOWERINGS[form.lowering].partitioned_by_xla
+        several_axes = sum(is_symbolic(n) or n > 1 for n in batch) > 1
+        if by_xla and target.devices > 1 and not target.split_images and several_axes:
+            return None  # Merging two batch axes would all-gather the second.
+        candidate = arrange(form, problem, batch, target)
+        return candidate if candidate and (candidate.exact or not p.exact) else None
 
-    if name in LOWERINGS and (named := arrange(name, problem, batch, target)):
+    if name in LOWERINGS and (named := arrange(Form(name), problem, batch, target)):
         return named.replace(reason="it was named")
     chosen = _by_rules(table, p, allowed)
     if name in LOWERINGS:
         return chosen.replace(reason=f"{name!r} lacks this pass; {chosen.reason}")
     if name == "autotune" and p.op in PASSES and _measurable(p, batch):
-        names = [n for n in LOWERINGS if n == chosen.lowering or table.worth_timing(n, p)]
-        plans = {n: each for n in names if (each := allowed(n)) and (each == chosen or fits(each))}
-        # One device times one shard.
-        alone = Target(target.platform, target.device_kind)
-        trials = (arrange(n, task, (task.batch,), alone) for n in plans)
-        seconds = autotune.measure(tuple(filter(None, trials)))
-        fastest = plans[min(seconds, key=seconds.__getitem__)]
-        return fastest.replace(reason="it was the fastest", seconds=seconds)
+        forms = (*map(Form, LOWERINGS), *table.repacked)
+        worthy = (f for f in forms if f == Form(chosen.name) or table.worth_timing(f.lowering, p))
+        plans = {f: each for f in worthy if (each := allowed(f)) and (each == chosen or fits(each))}
+        return _by_timing(plans, chosen, task)
     return chosen
+
+
+def _by_timing(plans: dict[Form, Plan], chosen: Plan, task: Task) -> Plan:
+    """One device times one shard, and its share of the lanes unless it would take them in turn."""
+    target = task.target
+    lanes = 1 if target.cheap_loops else max(target.lanes // target.devices, 1)
+    alone = Target(target.platform, target.device_kind, lanes=lanes)
+    trials = (arrange(form, task, (task.batch,), alone) for form in plans)
+    seconds = autotune.measure(tuple(filter(None, trials)))
+    name = autotune.winner(seconds, chosen.name)
+    if name == chosen.name:
+        reason = "no other was clearly faster" if seconds else f"none ran alone; {chosen.reason}"
+        return chosen.replace(reason=reason, seconds=seconds)
+    (fastest,) = (each for each in plans.values() if each.name == name)
+    return fastest.replace(reason="it was the fastest", seconds=seconds)
 
 
 def _by_rules(table: Table, p: Task, allowed: Arrange) -> Plan:
@@ -67,7 +79,7 @@ def _by_rules(table: Table, p: Task, allowed: Arrange) -> Plan:
         """In order of preference."""
         estimates = {}
         for rule in table.rules:
-            if rule.when(p) and (candidate := allowed(rule.lowering)):
+            if rule.when(p) and (candidate := allowed(Form(rule.lowering))):
                 candidate = candidate.replace(reason=rule.reason)
                 if rule.estimate:
                     estimates[candidate] = rule.estimate(candidate)

@@ -4,24 +4,15 @@ import math
 
 from jax import lax
 
-from jaxconv._arrays import planes
 from jaxconv._planner.rule import Rule
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import PASSES, Task
 
-
-def _rows_are_read(p: Task) -> bool:
-    """Planes are unfolded whole, which is waste where a stride skips most rows."""
-    g = p.geometry
-    return p.taps_first and planes.held(g, g.out) <= 2 * max(g.pixels, g.windows * g.taps)
-
-
-FIRST = [
-    Rule("planar", "channels-first columns are rows of positions", _rows_are_read),
-    Rule("im2col", "a copy of windows", lambda p: p.op not in PASSES),
-    Rule("polyphase", "it skips the holes in a dilated input", lambda p: p.geometry.inflated),
-    Rule("xla", "XLA exchanges the halos of a split image", lambda p: p.target.split_images),
-]
+PATCHES = Rule("im2col", "a copy of windows", lambda p: p.op not in PASSES)
+HOLES = Rule("polyphase", "it skips the holes in a dilated input", lambda p: p.geometry.inflated)
+SPLIT_IMAGES = Rule(
+    "xla", "XLA exchanges the halos of a split image", lambda p: p.target.split_images
+)
 
 
 def xla_gathers(p: Task) -> bool:

@@ -1,11 +1,18 @@
 """The rules for a CPU."""
 
+from jaxconv._arrays import planes
 from jaxconv._planner import common_rules, cpu_costs
 from jaxconv._planner.plan import Plan
 from jaxconv._planner.rule import Rule, Table
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import MIB
+
+
+def _rows_are_read(p: Task) -> bool:
+    """Planes are unfolded whole, which is waste where a stride skips most rows."""
+    g = p.geometry
+    return p.taps_first and planes.held(g, g.out) <= 2 * max(g.pixels, g.windows * g.taps)
 
 
 def _wide_depthwise(p: Task) -> bool:
@@ -77,7 +84,10 @@ def _worth_timing(name: str, p: Task) -> bool:
 
 TABLE = Table(
     [
-        *common_rules.FIRST,
+        Rule("planar", "channels-first columns are rows of positions", _rows_are_read),
+        common_rules.PATCHES,
+        common_rules.HOLES,
+        common_rules.SPLIT_IMAGES,
         Rule("depthwise", "one channel per group leaves no GEMM", _wide_depthwise),
         Rule("reshape", "a 1x1 layer is one GEMM", _wide_pointwise),
         Rule("reshape", "one small window is one GEMM, with no call to a library", _small_window),

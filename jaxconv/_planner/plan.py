@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxconv._arrays.schedule import Schedule
 from jaxconv._lowerings.registry import LOWERINGS
+from jaxconv._planner.repacking import Repack
 from jaxconv._planner.rewrites import Rewrite
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Task
@@ -30,6 +31,18 @@ class Plan:
 
     def replace(self, **changes: Any) -> "Plan":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def name(self) -> str:
+        """What tells it from the other plans for its task."""
+        repacks = (rewrite.name for rewrite in self.rewrites if isinstance(rewrite, Repack))
+        return " with ".join([str(self.lowering), *repacks])
+
+    @property
+    def exact(self) -> bool:
+        """Whether each result is a sum over its own window, and nothing else."""
+        lowering = self.lowering is None or LOWERINGS[self.lowering].exact
+        return lowering and all(rewrite.exact for rewrite in self.rewrites)
 
     @property
     def innermost(self) -> Task:

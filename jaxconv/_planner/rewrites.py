@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -29,6 +30,10 @@ class Rewrite(abc.ABC):
     @abc.abstractmethod
     def run(self, compute: Compute, *operands: Array) -> Array:
         """The result of `outer`, given the function that computes `inner`."""
+
+    @property
+    def exact(self) -> bool:
+        return True
 
     @property
     def repeats(self) -> int:
@@ -59,9 +64,8 @@ class Extend(Rewrite):
 
     @property
     def inner(self) -> Task:
-        p = self.outer
-        dtype = p.accumulator if p.result_role == "x" else p.dtype
-        return p.replace(geometry=p.geometry.extended(), dtype=dtype)
+        p = self.outer.replace(geometry=self.outer.geometry.extended())
+        return p.as_summand() if p.result_role == "x" else p
 
     def run(self, compute: Compute, *operands: Array) -> Array:
         g = self.outer.geometry
@@ -188,6 +192,27 @@ class LoopOverGroups(SliceChannels):
     """A grouped pass as a loop of ungrouped ones."""
 
     name = "group by group"
+
+
+class GroupsSideBySide(SliceChannels):
+    """A grouped pass as a batch of ungrouped ones, where a loop would cost launches."""
+
+    name = "groups side by side"
+    repeats = 1
+
+    @property
+    def copies(self) -> int:
+        return self.parts * super().copies
+
+    @property
+    def inner(self) -> Task:
+        target = self.outer.target
+        lanes = target.lanes * self.parts
+        return super().inner.replace(target=dataclasses.replace(target, lanes=lanes))
+
+    def run(self, compute: Compute, *operands: Array) -> Array:
+        by_group = (a.reshape(*a.shape[:-1], self.parts, -1) for a in operands)
+        return jax.vmap(compute, -2, -2)(*by_group)
 
 
 class Mirror(Rewrite):

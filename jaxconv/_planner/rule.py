@@ -4,7 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxconv._planner.plan import Plan
+from jaxconv._planner.repacking import Repack
 from jaxconv._spec.problem import Task
+
+
+class Form(NamedTuple):
+    """A lowering, and a repacking of the task for it."""
+
+    lowering: str
+    repack: type[Repack] | None = None
 
 
 class Rule(NamedTuple):
@@ -24,3 +32,4 @@ class Table(NamedTuple):
     rules: Sequence[Rule]
     # False for candidates of "autotune" that are known to lose, some of them by minutes.
     worth_timing: Callable[[str, Task], bool]
+    repacked: Sequence[Form] = ()  # Further candidates.

@@ -35,5 +35,6 @@ def to_compute(p: Problem) -> Problem:
     """`p` on narrowed operands. A gradient that turns out to be complete needs no extra bits."""
     role = ROLES[p.op][-1]
     partial = p.lanes > 0 or role in p.summed_across_devices
-    dtype = p.dtype if partial else dict(p.widened).get(role, p.dtype)
-    return p.replace(dtype=dtype, widened=frozenset(), summed_across_devices=frozenset())
+    final = dict(p.widened).get(role, p.dtype)
+    p = p.replace(widened=frozenset(), summed_across_devices=frozenset())
+    return p.replace(final_dtype=final) if partial else p.replace(dtype=final)

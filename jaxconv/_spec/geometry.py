@@ -31,6 +31,7 @@ class Geometry:
     kernel = _per_axis("kernel")
     stride = _per_axis("stride")
     dilation = _per_axis("dilation")
+    inflation = _per_axis("inflation")
     low = _per_axis("low")
     span = _per_axis("span")
     padded = _per_axis("padded")

@@ -56,6 +56,8 @@ class Problem:
     # Roles that may arrive as float32 but hold values of a narrower type. See `widening`.
     widened: frozenset[tuple[str, np.dtype]] = frozenset()
     summed_across_devices: frozenset[str] = frozenset()  # Those of them whose gradient is partial.
+    # The type that the result ends in, where `dtype` is wider only for a sum that follows.
+    final_dtype: np.dtype | None = None
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -98,6 +100,10 @@ class Problem:
     @property
     def accumulator(self) -> np.dtype:
         return dtypes.accumulator(self.operand_dtype, self.dtype)
+
+    def as_summand(self) -> Self:
+        """The same operation, with a result that stays wide for a sum that follows."""
+        return self.replace(dtype=self.accumulator, final_dtype=self.final_dtype or self.dtype)
 
     def mirrored(self) -> Self:
         """At stride 1, the same pass with `x` and `y` exchanged and the taps reversed."""

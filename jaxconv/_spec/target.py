@@ -48,6 +48,16 @@ class Target:
         return self.platform == "cpu"
 
     @property
+    def fuses_slices(self) -> bool:
+        """Whether many slices and pads of an array cost less than a gather, which needs indices."""
+        return self.platform != "cpu"
+
+    @property
+    def calls_cudnn(self) -> bool:
+        """Whether XLA's convolution is a call to a library, which takes only some of them."""
+        return self.platform == "gpu"
+
+    @property
     def has_matrix_units(self) -> bool:
         """Whether dot algorithms mean something, and narrow floats are summed wide unasked."""
         return self.platform != "cpu"

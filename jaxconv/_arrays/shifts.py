@@ -1,0 +1,65 @@
+"""Windows as shifted slices of the padded image, for a compiler that fuses them into their reader.
+
+With no gather and so no indices, XLA makes one GPU kernel of each function here. Images are
+`(N, *size, C)`.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._arrays.loops import UNROLL, Index, read, unravel
+from jaxconv._arrays.overlap_add import terms_per_pixel
+from jaxconv._arrays.padding import crop, pad_zeros
+from jaxconv._spec.geometry import Geometry
+
+
+def tap_reader(x: Array, g: Geometry) -> Callable[[Index], Array]:
+    """The function from a tap's number to what it reads in every window."""
+    padded = pad_zeros(x, g.padding)
+
+    def read_tap(tap: Index) -> Array:
+        box = read(padded, [0, *_offset(tap, g)], (x.shape[0], *_reach(g)))
+        return lax.slice(box, (0,) * x.ndim, box.shape, (1, *_stride(g), 1))
+
+    return read_tap
+
+
+def place(values: Array, tap: int, g: Geometry) -> Array:
+    """The transpose of reading `tap`: each window's value at the pixel under it, else zeros."""
+    axes = zip(_offset(tap, g), g.padded, _reach(g), _stride(g))
+    gaps = [(0, 0, 0), *((i, n - i - reach, s - 1) for i, n, reach, s in axes), (0, 0, 0)]
+    return crop(lax.pad(values, jnp.zeros((), values.dtype), gaps), g.padding)
+
+
+def worth_placing(g: Geometry) -> bool:
+    """In a sum of `place`, each pixel tries every tap, though a stride keeps most of them away."""
+    return g.taps <= min(UNROLL, 4 * math.prod(terms_per_pixel(g, g.out)))
+
+
+def windows(x: Array, g: Geometry, axis: int) -> Array:
+    """im2col, as `(N, *out, C)` with the taps inserted at `axis`."""
+    return jnp.stack(list(map(tap_reader(x, g), range(g.taps))), axis)
+
+
+def add_windows(columns: Array, g: Geometry, axis: int, dtype: np.dtype) -> Array:
+    """The transpose of `windows`, summed in `dtype`."""
+    taps = (place(lax.index_in_dim(columns, tap, axis, False), tap, g) for tap in range(g.taps))
+    return functools.reduce(lax.add, (a.astype(dtype) for a in taps))
+
+
+def _offset(tap: Index, g: Geometry) -> Sequence[Index]:
+    return [t * d for t, d in zip(unravel(tap, g.kernel), g.dilation)]
+
+
+def _stride(g: Geometry) -> Sequence[int]:
+    return [s if n > 1 else 1 for s, n in zip(g.stride, g.out)]
+
+
+def _reach(g: Geometry) -> Sequence[int]:
+    """From the first window to the last."""
+    return [(n - 1) * s + 1 for n, s in zip(g.out, g.stride)]
