@@ -26,7 +26,7 @@ def draw(rng, work=(2e6, 1e9), elements=4e6):
         # lax also multiplies the zeros between strides, and must finish in reasonable time.
         padded_work = max(pixels, windows) * weights
         if largest <= elements and work[0] <= windows * weights and padded_work <= work[1]:
-            return transposed(layer) if rng.random() < 0.25 else layer
+            return layer.transposed() if rng.random() < 0.25 else layer
 
 
 def _any_layer(rng, elements):
@@ -54,11 +54,6 @@ def _any_layer(rng, elements):
     features = sometimes(0.7 if channels == 1 else 0.95, 1, MAX_CHANNELS)
     sizes = (sometimes(0.65, 2, 64), groups, groups * channels, groups * features)
     return contenders.Layer("odd", "conv", *sizes, *map(list, zip(*axes)))
-
-
-def transposed(layer):
-    sides = {"c_in": layer.c_out, "c_out": layer.c_in, "input": layer.output, "output": layer.input}
-    return dataclasses.replace(layer, op="deconv" if layer.op == "conv" else "conv", **sides)
 
 
 def describe(layer):

@@ -1,10 +1,13 @@
+import contextlib
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxconv
+from jaxconv._spec.target import Target
 from tests.reference import widen
 
 # Relative to the largest expected value. Narrow floats are summed in float32 and rounded once.
@@ -65,6 +68,18 @@ def with_gradients(f):
         return result, *pull_back(arrays[-1])
 
     return jax.jit(step)
+
+
+@contextlib.contextmanager
+def planned_for(platform):
+    """Programs get that platform's plans, which are ordinary JAX code that any device can run.
+
+    Call only newly jitted functions inside: JAX's caches do not know of the change.
+    """
+    target = mock.Mock(side_effect=lambda _, *rest: Target(platform, *rest))
+    with mock.patch("jaxconv._primitive.lowering.Target", target):
+        yield
+    assert target.called
 
 
 def shaped(*shape, dtype="float32"):

@@ -52,17 +52,18 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
-    x, g = _repeat_channels(x, p), p.geometry
     if not p.target.fuses_slices:
-        return partial_sums.kernel_grad(x, dy, jnp.multiply, p, blocks)
-    read_tap, dy = shifts.tap_reader(x, g), dy.astype(p.accumulator)
+        return partial_sums.kernel_grad(_repeat_channels(x, p), dy, jnp.multiply, p, blocks)
+    read_tap = shifts.tap_reader(x, p.geometry)
+
+    def product(tap: Index) -> Array:
+        return _repeat_channels(read_tap(tap), p).astype(p.accumulator) * dy.astype(p.accumulator)
 
     def sums(block: Block) -> Array:
         # XLA fuses the stack into this one reduction, so no product is stored. A reduction per tap
         # would read both images once per tap, and a variadic one would store every product.
-        taps = jnp.stack([read_tap(block.start[0] + i) for i in range(*block.size)], -2)
-        products = taps.astype(p.accumulator) * dy[..., None, :]
-        return products.sum(range(g.rank + 1), p.accumulator)
+        products = jnp.stack([product(block.start[0] + i) for i in range(*block.size)], -2)
+        return products.sum(range(p.geometry.rank + 1), p.accumulator)
 
     return _taps_in_blocks(p).map(sums, (p.features,), p.accumulator)
 

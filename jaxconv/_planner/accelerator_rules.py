@@ -4,7 +4,7 @@ from jaxconv._planner import common_rules
 from jaxconv._planner.repacking import MergeGroups, SpaceToDepth
 from jaxconv._planner.rule import Form, Rule
 from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Task
+from jaxconv._spec.problem import Op, Task
 
 FIRST = [common_rules.PATCHES, common_rules.SPLIT_IMAGES]
 
@@ -20,8 +20,13 @@ REPACKED = [Form("xla", SpaceToDepth), Form("xla", MergeGroups)]
 
 
 def xla_suits(p: Task) -> bool:
-    """Its convolution ignores a dot algorithm, which a GEMM follows."""
-    return not common_rules.xla_gathers(p) and not dtypes.is_dot_algorithm(p.precision)
+    """Its convolution ignores a dot algorithm, which a GEMM follows.
+
+    It also all-gathers a sharded batch, in a pass that sums over several channels of each group.
+    """
+    summed = {Op.FORWARD: p.group_channels, Op.INPUT_GRAD: p.group_features}.get(p.op, 1)
+    gathers = min(p.target.devices, p.groups, summed) > 1
+    return not gathers and not dtypes.is_dot_algorithm(p.precision)
 
 
 def worth_timing(name: str, p: Task) -> bool:

@@ -11,7 +11,7 @@ from jaxconv._planner.arrange import arrange, fits, on_one_shard, simplified
 from jaxconv._planner.plan import Plan
 from jaxconv._planner.rule import Form, Table
 from jaxconv._spec.problem import PASSES, Problem, Task
-from jaxconv._spec.sizes import Shape, is_symbolic
+from jaxconv._spec.sizes import Shape, is_symbolic, known
 from jaxconv._spec.target import Target
 
 ALGORITHMS = ("auto", "autotune", *LOWERINGS)
@@ -39,10 +39,8 @@ def plan(problem: Problem, batch: Shape, target: Target) -> Plan:
     p, _ = simplified(task)
 
     def allowed(form: Form) -> Plan | None:
-        by_xla = LOWERINGS[form.lowering].partitioned_by_xla
-        several_axes = sum(is_symbolic(n) or n > 1 for n in batch) > 1
-        if by_xla and target.devices > 1 and not target.split_images and several_axes:
-            return None  # Merging two batch axes would all-gather the second.
+        if LOWERINGS[form.lowering].partitioned_by_xla and _merging_gathers(batch, target):
+            return None
         candidate = arrange(form, problem, batch, target)
         return candidate if candidate and (candidate.exact or not p.exact) else None
 
@@ -57,6 +55,17 @@ def plan(problem: Problem, batch: Shape, target: Target) -> Plan:
         plans = {f: each for f in worthy if (each := allowed(f)) and (each == chosen or fits(each))}
         return _by_timing(plans, chosen, task)
     return chosen
+
+
+def _merging_gathers(batch: Shape, target: Target) -> bool:
+    """Merging two batch axes all-gathers the second, if that is the one that is split.
+
+    On an accelerator lax takes that risk, and so do we where the first could be split instead.
+    """
+    axes = [n for n in batch if is_symbolic(n) or n > 1]
+    if len(axes) < 2 or target.devices == 1 or target.split_images:
+        return False
+    return not target.has_matrix_units or known(axes[0]) % target.devices > 0
 
 
 def _by_timing(plans: dict[Form, Plan], chosen: Plan, task: Task) -> Plan:

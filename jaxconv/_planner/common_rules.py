@@ -15,12 +15,6 @@ SPLIT_IMAGES = Rule(
 )
 
 
-def xla_gathers(p: Task) -> bool:
-    """XLA all-gathers the batch for groups of several channels, which `vmap` also makes."""
-    groups = p.groups > 1 or p.target.lanes > 1
-    return p.target.devices > 1 and groups and max(p.group_channels, p.group_features) > 1
-
-
 def winograd_is_accurate(p: Task) -> bool:
     """Whether its error stays within 1e-5 of the largest values nearby."""
     return (

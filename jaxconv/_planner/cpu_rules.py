@@ -34,10 +34,15 @@ def _onto_few_channels(p: Task) -> bool:
     return (p.group_channels if p.op is Op.INPUT_GRAD else p.group_features) <= 24
 
 
+def _xla_gathers(p: Task) -> bool:
+    """XLA all-gathers the batch for groups of several channels."""
+    return min(p.target.devices, p.groups, max(p.group_channels, p.group_features)) > 1
+
+
 def _xla_is_safe(p: Task) -> bool:
     """Whether it has an optimised form for the task, within the memory bound and on every shard."""
     g = p.geometry
-    if g.rank > 3 or common_rules.xla_gathers(p) or p.target.lanes > 1:
+    if g.rank > 3 or _xla_gathers(p) or p.target.lanes > 1:
         return False
     if p.op is Op.KERNEL_GRAD:
         usual = (

@@ -6,17 +6,46 @@ program for an H100 has fewer bytes and no more kernels than lax's. `make h100` 
 
 import math
 
+from jaxconv._arrays import shifts
+from jaxconv._arrays.schedule import column_schedule
 from jaxconv._planner import accelerator_rules
 from jaxconv._planner.rule import Rule, Table
-from jaxconv._spec.problem import Op, Task
+from jaxconv._spec.problem import ROLES, Op, Task
 
-# With more, arithmetic takes over: an H100 does 10 multiply-adds per byte that it moves.
-_MOST_TAPS = 32
+
+def _per_example(p: Task) -> bool:
+    return p.op is Op.KERNEL_GRAD and p.target.lanes > 1 and p.batch == 1
 
 
 def _light_depthwise(p: Task) -> bool:
-    """cuDNN's kernel gradient is already one pass over both images."""
-    return p.groups > 1 and p.op is not Op.KERNEL_GRAD and p.geometry.taps <= _MOST_TAPS
+    """Past 32 taps arithmetic takes over: an H100 does 10 multiply-adds per byte that it moves."""
+    g = p.geometry
+    if p.groups == 1 or not 1 < g.taps <= 32:
+        return False
+    # For these, XLA transposes or pads an image before it calls cuDNN.
+    copies = g.rank > 2 or any(a.low != a.high and a.stride == 1 for a in g.axes)
+    if p.op is Op.KERNEL_GRAD:
+        return copies or max(g.dilation) > 1 or _per_example(p)
+    if p.op is Op.INPUT_GRAD and not g.unit_stride:
+        return shifts.worth_placing(g)
+    # Otherwise only the kernel's copy is saved. cuDNN has its best forms for the plain 2-D layer.
+    plain = g.rank == 2 and max(g.dilation) == p.group_features == 1
+    return copies or not plain or g.taps <= 9
+
+
+def _per_example_gemm(p: Task) -> bool:
+    """XLA transposes all three arrays, and stores a strided `y` with its holes."""
+    g = p.geometry
+    if not _per_example(p) or p.groups > 1 or column_schedule(p).blocks.count > 1:
+        return False
+    holes = 0 if g.unit_stride else math.prod(g.stride)
+    return p.elements("columns") < sum(map(p.elements, ROLES[p.op])) + holes * p.elements("y")
+
+
+def _gradient_of_few_patches(p: Task) -> bool:
+    """With more taps than windows, XLA exchanges the operands, which transposes the images."""
+    g = p.geometry
+    return p.op is not Op.FORWARD and p.groups == 1 and g.kernel == g.stride and g.taps > g.windows
 
 
 def _mostly_holes(p: Task) -> bool:
@@ -31,6 +60,9 @@ TABLE = Table(
         *accelerator_rules.FIRST,
         Rule("polyphase", "cuDNN would read mostly holes", _mostly_holes),
         Rule("depthwise", "one fusion reads each array once", _light_depthwise),
+        Rule("reshape", "per-example gradients are one batched GEMM", _per_example_gemm),
+        Rule("im2col", "per-example gradients are one batched GEMM", _per_example_gemm),
+        Rule("reshape", "few patches are one GEMM, with fewer copies", _gradient_of_few_patches),
         Rule("xla", "nothing else is known to be faster", accelerator_rules.xla_suits),
         *accelerator_rules.LAST,
     ],

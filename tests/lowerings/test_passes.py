@@ -1,7 +1,6 @@
 """Every lowering against the NumPy loop and lax, on random problems."""
 
 import functools
-from unittest import mock
 
 import jax
 import numpy as np
@@ -10,11 +9,9 @@ from hypothesis import given, settings
 
 import jaxconv
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._spec.target import Target
 from tests import reference
 from tests.cases import Case, pick, seeds
-from tests.helpers import assert_close, random, with_gradients
-from tests.layers import layer
+from tests.helpers import assert_close, planned_for, random, with_gradients
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -60,15 +57,18 @@ def test_values_and_gradients(algorithm, rank, seed):
     assert_close(actual, case.passes(with_gradients(by_lax)(x, kernel, dy)))
 
 
-@pytest.mark.parametrize("algorithm", LOWERINGS)
-def test_the_accelerators_forms(rng, algorithm):
-    """They are ordinary JAX code, so any device can run them."""
-    ours, theirs, shapes = layer(algorithm, workspace=2001)  # No other test may have cached this.
-    x, kernel = (random(rng, shape) for shape in shapes)
-    dy = random(rng, jax.eval_shape(theirs, x, kernel).shape)
-    with mock.patch("jaxconv._primitive.lowering.Target", lambda _, *rest: Target("gpu", *rest)):
-        actual = with_gradients(ours)(x, kernel, dy)
-    assert_close(actual, with_gradients(theirs)(x, kernel, dy))
+@pytest.mark.parametrize(
+    ("platform", "algorithm"), [("tpu", "auto"), *(("gpu", name) for name in ["auto", *LOWERINGS])]
+)
+@settings(max_examples=3)
+@given(seed=seeds)
+def test_the_accelerators_forms(platform, algorithm, seed):
+    rng = np.random.default_rng([seed, *platform.encode(), *algorithm.encode()])
+    case, x, kernel, dy = draw(rng, pick(rng, [1, 2, 2, 3]), algorithm, "float32")
+    with planned_for(platform):
+        actual = three_passes(case, x, kernel, dy)
+    expected = reference.passes(x, kernel, dy, case.windows, case.options["groups"])
+    assert_close(actual, case.passes(expected))
 
 
 @pytest.mark.parametrize("workspace", [900, 2**30])

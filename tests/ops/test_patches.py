@@ -12,7 +12,7 @@ from jax import lax
 import jaxconv
 from tests import reference
 from tests.cases import Case, pick, seeds
-from tests.helpers import assert_close, random, with_gradients
+from tests.helpers import assert_close, planned_for, random, with_gradients
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -39,6 +39,29 @@ def test_values_gradients_and_adjoint_identity(rank, seed):
     assert_close((image, dx), (folded, folded))
     left, right = reference.widen(columns) * cols, reference.widen(image) * x
     assert abs(left.sum() - right.sum()) <= 1e-6 * np.abs(left).sum()
+
+
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+@pytest.mark.parametrize(
+    "axes",  # size, kernel, stride, dilation, padding
+    [
+        [(7, 2, 2, 3, (1, 0)), (6, 3, 1, 1, (-1, 2))],  # slice by slice
+        [(19, 4, 4, 1, (0, 1)), (17, 3, 5, 1, (1, 0))],  # a stride keeps most taps away
+        [(14, 10, 1, 1, (5, 4)), (25, 8, 3, 1, (-2, 3))],  # many taps
+        [(60, 10, 1, 2, (0, 3)), (13, 9, 2, 1, (0, -1))],  # fewer windows than taps
+        [(400, 74, 5, 3, (2, 1))],  # rows that would be mostly zeros
+    ],
+)
+def test_the_accelerators_forms(rng, axes, layout):
+    w = reference.Windows(*zip(*axes), ("zeros",) * len(axes))
+    options = {"stride": w.stride, "padding": w.padding, "dilation": w.dilation, "layout": layout}
+    case = Case(w, (2,), options)
+    x, cols = (case.values(rng, size, 3, "float32") for size in (w.size, (*w.out, *w.kernel)))
+    step = with_gradients(functools.partial(jaxconv.im2col, kernel_size=w.kernel, **options))
+    with planned_for("gpu"):
+        columns, image = step(case.image(x), case.columns(cols, True))
+    np.testing.assert_array_equal(columns, case.columns(reference.im2col(x, w), True))
+    assert_close(image, case.image(reference.col2im(cols, w)))
 
 
 @settings(max_examples=5)

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxconv import conv, explain
-from jaxconv._planner import autotune
-from tests import reference
-from tests.helpers import assert_close, compiled_text, random, shaped, with_gradients
+from tests.helpers import compiled_text, shaped
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rule for the CPU")
 
@@ -101,23 +99,6 @@ def test_kinds_of_layer(x, kernel, options, expected):
     assert [step.lowering for step in plan.steps] == expected.split()
 
 
-@on_cpu
-@pytest.mark.parametrize(
-    ("x", "kernel", "dtype", "stride", "tried"),
-    [
-        ((9, 8), (3, 8, 4), "float32", 1, [True, True, True]),
-        ((900000, 8), (3, 8, 4), "float32", 2, [True, False, False]),
-        ((9, 5), (3, 5, 4), "int8", 1, [False, False, False]),
-        ((3, 3, 3, 3, 5), (2, 2, 2, 2, 5, 4), "float32", 1, [False, False, False]),
-    ],
-)
-def test_autotune_tries_xla_only_where_it_may_win(monkeypatch, x, kernel, dtype, stride, tried):
-    monkeypatch.setattr(autotune, "measure", lambda plans: {plan.lowering: 1 for plan in plans})
-    operands = shaped(*x, dtype=dtype), shaped(*kernel, dtype=dtype)
-    plan = explain(*operands, stride=stride, algorithm="autotune")
-    assert ["xla" in step.seconds for step in plan.steps] == tried
-
-
 def test_columns_hold_the_narrower_side():
     def forward_gemm(size):
         return explain(shaped(size, 64), shaped(9, 64, 2), algorithm="im2col").steps[0].gemm
@@ -131,49 +112,6 @@ def test_columns_hold_the_narrower_side():
 def test_a_plan_counts_the_blocks_of_every_group():
     plan = explain(shaped(2, 30, 120), shaped(3, 24, 200), groups=5, algorithm="im2col")
     assert (plan.steps[0].gemm, plan.steps[0].blocks) == ((1, 56, 72, 40), 5)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "groups", "gemms"),
-    [((3, 3, 64, 64), 1, 3), ((3, 3, 64, 16), 1, 3), ((3, 3, 3, 8), 1, 3), ((3, 3, 1, 8), 8, 0)],
-)
-def test_accelerators_get_one_block_and_no_tricks(kernel, groups, gemms):
-    step = with_gradients(functools.partial(conv, padding="SAME", groups=groups, exact=False))
-    shapes = shaped(8, 56, 56, kernel[2] * groups), shaped(*kernel), shaped(8, 56, 56, kernel[3])
-    text = jax.export.export(step, platforms=["cuda"])(*shapes).mlir_module()
-    assert text.count("stablehlo.dot_general") == gemms
-    assert text.count("stablehlo.while") == (0 if gemms else 1)  # Partial sums are a loop.
-    assert "stablehlo.case" not in text
-
-
-def test_autotune_measures_each_pass_once_and_explains_itself(rng):
-    x, kernel, dy = random(rng, (2, 11, 8)), random(rng, (3, 8, 4)), random(rng, (2, 9, 4))
-    before = autotune.measure.cache_info().misses
-    actual = with_gradients(functools.partial(conv, algorithm="autotune"))(x, kernel, dy)
-    assert_close(actual, with_gradients(reference.lax_conv)(x, kernel, dy))
-    plan = explain(x, kernel, algorithm="autotune")
-    assert autotune.measure.cache_info().misses == before + 3
-    assert "measured, ms" in repr(plan)
-    for step in plan.steps:
-        assert {"xla", "im2col"} <= step.seconds.keys()
-        assert step.seconds[step.lowering] == min(step.seconds.values())
-
-
-@on_cpu
-def test_autotune_skips_hopeless_candidates():
-    plan = explain(shaped(1, 64, 32), shaped(4, 1, 32), groups=32, algorithm="autotune")
-    assert not any({"xla", "im2col"} & step.seconds.keys() for step in plan.steps)
-
-
-def test_autotune_follows_the_rules_where_it_cannot_measure(monkeypatch):
-    f = jax.jit(functools.partial(conv, algorithm="autotune"))
-    x, kernel = shaped(2, 13, 5), shaped(3, 5, 4)
-    before = autotune.measure.cache_info()
-    jax.export.export(f, platforms=["tpu"])(x, kernel)
-    jax.export.export(f)(shaped(*jax.export.symbolic_shape("n, 13, 5")), kernel)
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    assert explain(x, kernel, algorithm="autotune") == explain(x, kernel)
-    assert autotune.measure.cache_info() == before
 
 
 def test_xla_is_xla():

@@ -1,0 +1,98 @@
+"""What is exported for an accelerator. `make h100` looks at what XLA then makes of it."""
+
+import functools
+import re
+from collections import Counter
+
+import jax
+import pytest
+
+import jaxconv
+from benchmarks import contenders
+from tests.helpers import cpu_mesh, shaped, with_gradients
+
+P = functools.partial
+SUITE = {layer.name: contenders.sized(layer, 16) for layer in contenders.read_layers()}
+CPU_TRICKS = {"while", "case", "gather", "scatter", "optimization_barrier"}
+
+
+def exported(f, *operands, platform="cuda"):
+    return jax.export.export(jax.jit(f), platforms=[platform])(*operands).mlir_module()
+
+
+def operations(text):
+    return Counter(re.findall(r"(?<!#)stablehlo\.(\w+)", text))
+
+
+def convolutions(text):
+    return Counter(re.findall(r"stablehlo.convolution\(.*?\) (.*) loc", text))
+
+
+def operands(layer, dtype="bfloat16", sharding=None):
+    pairs = zip(layer.shapes(), (sharding, None, sharding))
+    return [jax.ShapeDtypeStruct(shape, dtype, sharding=each) for shape, each in pairs]
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", SUITE)
+def test_the_suite_has_the_convolutions_of_lax_or_else_no_loop(name, platform):
+    layer = SUITE[name]
+    forward = layer if layer.op == "conv" else layer.transposed()
+    ours = exported(
+        with_gradients(contenders.by_jaxconv(layer)), *operands(layer), platform=platform
+    )
+    theirs = exported(with_gradients(contenders.by_lax(forward)), *operands(forward))
+    assert convolutions(ours) <= convolutions(theirs)
+    assert not operations(ours).keys() & CPU_TRICKS
+    if platform == "tpu" or (layer.groups == 1 and layer.kernel != layer.stride):
+        assert convolutions(ours) == convolutions(theirs) and convolutions(ours).total() == 3
+        assert not operations(ours).keys() & {"pad", "slice"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "platform", "results"),
+    [
+        ("bfloat16", "cuda", ["bf16", "bf16", "bf16"]),
+        ("float16", "cuda", ["f16", "f16", "f32"]),
+        ("bfloat16", "tpu", ["bf16", "bf16", "f32"]),
+    ],
+)
+def test_only_cudnn_rounds_the_parts_of_a_sum_and_only_to_bfloat16(dtype, platform, results):
+    layer = SUITE["resnet_3x3_s2"]
+    sharding = jax.NamedSharding(cpu_mesh({"a": 2}, jax.sharding.AxisType.Auto), jax.P("a"))
+    step = with_gradients(contenders.by_jaxconv(layer))
+    text = exported(step, *operands(layer, dtype, sharding), platform=platform)
+    assert sorted(re.findall(r"convolution.* -> tensor<\S*x(\w+)>", text)) == results
+
+
+def test_taps_that_read_only_padding_stay_in_the_call():
+    f = P(jaxconv.conv, padding=12, dilation=12)
+    assert "tensor<3x3x8x4xf32>) ->" in exported(f, shaped(2, 9, 30, 8), shaped(3, 3, 8, 4))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_passes_are_slices_and_one_reduction(stride):
+    f = P(jaxconv.conv, stride=stride, padding=3, groups=8, algorithm="depthwise")
+    shapes = shaped(2, 20, 24, 8), shaped(7, 7, 1, 8), shaped(2, 20 // stride, 24 // stride, 8)
+    found = operations(exported(with_gradients(f), *shapes))
+    assert not found.keys() & {*CPU_TRICKS, "dot_general", "convolution"}
+    assert found["reduce"] == 1
+
+
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (16, 16), (31, 1)])
+def test_patches_need_no_gather(layout, kernel, stride):
+    f = P(jaxconv.im2col, kernel_size=(kernel,) * 2, stride=stride, layout=layout)
+    x = shaped(2, 64, 64, 64)
+    text = exported(with_gradients(f), x, jax.eval_shape(f, x))
+    assert not operations(text).keys() & CPU_TRICKS
+    assert text.count("\n") < 400
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_im2col_is_the_gather_and_the_gemm(platform):
+    layer = SUITE["resnet_3x3_28"]
+    step = with_gradients(contenders.by_jaxconv(layer, algorithm="im2col"))
+    found = operations(exported(step, *operands(layer), platform=platform))
+    assert [found[name] for name in ("gather", "dot_general", "convolution")] == [3, 3, 0]
+    assert not found.keys() & {"while", "case"}
