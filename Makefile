@@ -1,19 +1,30 @@
 # Each target sets up its own virtual environment. Pass options as ARGS="...".
 PYTHON ?= python3
-VENV ?= .venv
+# DEVICE=cuda13, cuda12 or tpu installs JAX for that accelerator, in an environment of its own.
+DEVICE =
+VENV ?= .venv$(addprefix -,$(DEVICE) $(filter h100,$(MAKECMDGOALS)))
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install
+# Without this, JAX falls back on the CPU.
+NEEDS_DEVICE = $(if $(DEVICE),$(BIN)/python -c "import jax; jax.devices('$(DEVICE:cuda%=gpu)')")
 
-.PHONY: demo test bench notebooks lint
+.PHONY: demo test bench h100 notebooks lint
 
 demo: $(VENV)/has-demo
+	$(NEEDS_DEVICE)
 	$(BIN)/python examples/denoise.py $(ARGS)
 
 test: $(VENV)/has-test
+	$(NEEDS_DEVICE)
 	$(BIN)/python -m pytest $(ARGS)
 
 bench: $(VENV)/has-bench
+	$(NEEDS_DEVICE)
 	$(BIN)/python -m benchmarks.layers $(ARGS)
+
+# Compiles the benchmark's layers for an H100, which need not be there. It needs ptxas.
+h100: $(VENV)/has-h100
+	$(BIN)/python -m benchmarks.h100 $(ARGS)
 
 # Runs the notebooks and stores their outputs. With ARGS= it only runs them.
 notebooks: ARGS ?= --inplace
@@ -30,5 +41,5 @@ $(BIN)/python:
 
 # PINS adds requirements, such as PINS="jax==0.10.2".
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(INSTALL) --quiet --editable ".[$*]" $(PINS)
+	$(INSTALL) --quiet --editable ".[$*]" $(DEVICE:%="jax[%]") $(PINS)
 	touch $@

@@ -1,12 +1,11 @@
 """Times convolution layers in jaxconv, lax and PyTorch: forward, and as a training step."""
 
 import argparse
-import dataclasses
 import json
-import re
 import statistics
 from pathlib import Path
 
+import jax
 from tqdm import tqdm
 
 from benchmarks import contenders, timing
@@ -15,9 +14,9 @@ MODES = ("forward", "train")
 LOOSE, GATHER = "exact=False", "im2col"
 
 
-def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1, gather=True):
+def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1, gather=True, dtype="float32"):
     """Milliseconds, as `{mode: {library: time}}`."""
-    arrays = layer.arrays()
+    arrays = jax.device_put(layer.arrays(dtype))
     functions = {
         "lax": contenders.by_lax(layer),
         "jaxconv": contenders.by_jaxconv(layer, algorithm=algorithm),
@@ -26,8 +25,8 @@ def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1, gather=True
     if gather:
         functions[GATHER] = contenders.by_jaxconv(layer, algorithm=GATHER)
     calls = {name: contenders.jax_calls(f, arrays) for name, f in functions.items()}
-    if torch and layer.pad_lo == layer.pad_hi:
-        formats = contenders.torch_calls(torch, layer, arrays)
+    if torch and dtype == "float32" and layer.pad_lo == layer.pad_hi:
+        formats = contenders.torch_calls(torch, layer, jax.device_get(arrays))
         calls |= {f"torch {i}": each for i, each in enumerate(formats)}
     result = {}
     for mode in MODES:
@@ -37,7 +36,7 @@ def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1, gather=True
             if contenders.program(racing[name]) == contenders.program(racing["jaxconv"]):
                 del racing[name]  # A second timing would differ only by noise.
         results = {name: call() for name, call in racing.items()}
-        timing.check_agreement(f"{layer.name}, {mode}", results, timing.float32_tolerance())
+        timing.check_agreement(f"{layer.name}, {mode}", results, timing.tolerance(dtype))
         del results
         times = timing.race(racing, rounds, turn)
         times = dict.fromkeys(others, times["jaxconv"]) | times
@@ -97,37 +96,41 @@ def chart(results, title):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", type=Path, default=contenders.SUITE, help="a JSON Lines file")
-    parser.add_argument("--filter", default="", help="a regular expression for layer names")
-    parser.add_argument("--batch", type=int, help="use this batch size for every layer")
+    contenders.add_layer_arguments(parser)
+    parser.add_argument(
+        "--dtype",
+        nargs="+",
+        choices=["float32", "bfloat16"],
+        default=["float32"] if jax.default_backend() == "cpu" else ["float32", "bfloat16"],
+    )
     parser.add_argument("--algorithm", default="auto")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each library takes")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     parser.add_argument("--json", type=Path, default="benchmark.json", help="where results go")
-    parser.add_argument("--chart", type=Path, help="also draw the speed-ups into this image")
+    parser.add_argument("--chart", type=Path, help="also draw the first dtype's speed-ups here")
     args = parser.parse_args(argv)
 
-    layers = [
-        each for each in contenders.read_layers(args.shapes) if re.search(args.filter, each.name)
-    ]
-    if not layers:
-        parser.error(f"no layer in {args.shapes} matches {args.filter!r}")
+    layers = contenders.chosen_layers(parser, args)
     torch = None if args.no_torch else contenders.pytorch()
     title = timing.machine() + (f", PyTorch {torch.__version__}" if torch else "")
 
-    results, by_xla = {}, []
-    for layer in (progress := tqdm(layers, unit="layer")):
-        progress.set_description(layer.name)
-        layer = dataclasses.replace(layer, batch=args.batch or layer.batch)
-        results[layer.name] = measure(layer, args.algorithm, torch, args.rounds)
-        by_xla.append(contenders.passes_by_xla(layer, algorithm=args.algorithm))
-    print(f"{title}. Above 1, jaxconv is faster. In brackets: {LOOSE}.")
-    print(f"{contenders.XLA_LEGEND}\n\n{report(results, by_xla)}")
-    record = {"machine": title, "algorithm": args.algorithm, "milliseconds": results}
-    record["by XLA"] = dict(zip(results, by_xla))
-    args.json.write_text(json.dumps(record, indent=1))
+    record = {"machine": title, "algorithm": args.algorithm, "dtype": args.dtype[0]}
+    record["batches"] = {layer.name: layer.batch for layer in layers}
+    batches = "batches of {} to {}".format(*(f(record["batches"].values()) for f in (min, max)))
+    print(f"Above 1, jaxconv is faster. In brackets: {LOOSE}.\n{contenders.XLA_LEGEND}")
+    for dtype in args.dtype:
+        results, by_xla = {}, {}
+        for layer in (progress := tqdm(layers, unit="layer")):
+            progress.set_description(layer.name)
+            results[layer.name] = measure(layer, args.algorithm, torch, args.rounds, dtype=dtype)
+            by_xla[layer.name] = contenders.passes_by_xla(layer, dtype, algorithm=args.algorithm)
+        print(f"\n{title}, {dtype}, {batches}\n\n{report(results, by_xla.values())}")
+        figures = {"milliseconds": results, "by XLA": by_xla}
+        record |= figures if dtype == record["dtype"] else {dtype: figures}
+        args.json.write_text(json.dumps(record, indent=1))
     if args.chart:
-        chart(results, title).savefig(args.chart, dpi=110)
+        figure = chart(record["milliseconds"], f"{title}, {record['dtype']}")
+        figure.savefig(args.chart, dpi=110)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 import jaxconv
-from benchmarks import timing
+from benchmarks import contenders, timing
 from benchmarks.models import NETWORKS
 
 
@@ -60,7 +60,7 @@ def measure(model, shape, algorithm="auto", rounds=5):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--filter", default="", help="a regular expression for network names")
-    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--batch", type=int, default=4 * contenders.batch_factor())
     parser.add_argument("--algorithm", default="auto")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each library takes")
     args = parser.parse_args(argv)

@@ -16,16 +16,19 @@ def race(contenders, rounds=5, turn=0.1):
 
     They take turns, so a slow spell of the machine falls on all alike. A turn lasts `turn` seconds
     and its first call is dropped where there are more: that one meets cold caches and the previous
-    contender's spinning threads.
+    contender's spinning threads. An accelerator gets bursts, so that no call waits for a launch.
     """
+    burst = 1 if jax.default_backend() == "cpu" else 10
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
             stamps = [time.perf_counter()]
             while stamps[-1] - stamps[0] < turn:
+                for _ in range(burst - 1):
+                    call()
                 jax.block_until_ready(call())
                 stamps.append(time.perf_counter())
-            durations = list(np.diff(stamps))
+            durations = list(np.diff(stamps) / burst)
             times[name] += durations[1:] or durations
     return {name: 1e3 * statistics.median(values) for name, values in times.items()}
 
@@ -43,6 +46,10 @@ def check_agreement(label, results, tolerance):
 def float32_tolerance():
     """Accelerators round float32 operands to 8 or 11 bits at the default precision."""
     return 1e-4 if jax.default_backend() == "cpu" else 2e-2
+
+
+def tolerance(dtype):
+    return {"int8": 0, "uint8": 0, "bfloat16": 2**-6}.get(dtype, float32_tolerance())
 
 
 def machine():

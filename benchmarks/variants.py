@@ -32,7 +32,7 @@ def speedup(layer, dtype="float32", step=contenders.training_step, rounds=3, exa
         arrays = contenders.channels_first(*arrays)
     if dtype.endswith("int8"):
         arrays = [(20 * a).clip(-127, 127) for a in arrays]
-    tolerance = {"int8": 0, "uint8": 0, "bfloat16": 2**-6}.get(dtype, timing.float32_tolerance())
+    tolerance = timing.tolerance(dtype)
     with jax.enable_x64(dtype == "float64"):
         by_lax = contenders.by_lax(layer, **options)
         if dtype == "uint8":
@@ -73,12 +73,15 @@ VARIANTS = {
 
 
 def main(layers=None, rounds=3):
-    layers = layers or [layer for layer in contenders.read_layers() if layer.name in LAYERS]
+    layers = layers or [contenders.sized(e) for e in contenders.read_layers() if e.name in LAYERS]
+    variants = VARIANTS
+    if jax.default_backend() != "cpu":  # There, lax lacks some of these types.
+        variants = {name: v for name, v in VARIANTS.items() if v.get("dtype") in (None, "bfloat16")}
     rows = [
-        [layer.name, *(speedup(layer, rounds=rounds, **each) for each in VARIANTS.values())]
+        [layer.name, *(speedup(layer, rounds=rounds, **each) for each in variants.values())]
         for layer in tqdm(layers, unit="layer")
     ]
-    timing.show([["speed-up over lax", *VARIANTS], *rows])
+    timing.show([["speed-up over lax", *variants], *rows])
 
 
 if __name__ == "__main__":

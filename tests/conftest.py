@@ -8,11 +8,12 @@ from hypothesis import HealthCheck, settings
 
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
+ON_CPU = jax.default_backend() == "cpu"
 # Compiling is most of the suite's time. This skips LLVM's optimiser, not XLA's own passes; the
 # `optimized` fixture turns it back on.
-jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_disable_most_optimizations", ON_CPU)
 # Accelerators multiply float32 in fewer bits by default, which the tolerances do not allow for.
-if jax.default_backend() != "cpu":
+if not ON_CPU:
     jax.config.update("jax_default_matmul_precision", "float32")
 
 settings.register_profile(
@@ -33,6 +34,10 @@ def pytest_addoption(parser):
         metavar="MODULE",
         help="fail at once if this does not import, where its tests would be skipped",
     )
+
+
+def pytest_report_header():
+    return f"device: {jax.devices()[0].device_kind}, JAX {jax.__version__}"
 
 
 def pytest_configure(config):
@@ -68,4 +73,4 @@ def x64():
 def optimized():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", ON_CPU)

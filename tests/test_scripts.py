@@ -1,7 +1,9 @@
 """The demo and the benchmarks run, and say what they should."""
 
+import dataclasses
 import json
 import re
+from unittest import mock
 
 import flax.linen as nn
 import numpy as np
@@ -12,10 +14,12 @@ from PIL import Image
 from benchmarks import (
     contenders,
     deform,
+    h100,
     layers,
     networks,
     odd,
     patches,
+    programs,
     scaling,
     streaming,
     timing,
@@ -46,11 +50,11 @@ def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
     up |= {"dilation": [1, 2], "pad_lo": [1, 0], "pad_hi": [1, 0]}
     shapes, output, chart = (tmp_path / name for name in ("shapes.jsonl", "out.json", "chart.png"))
     shapes.write_text("\n".join(map(json.dumps, [up, up | {"name": "skipped"}])))
-    layers.main(
-        [f"--shapes={shapes}", "--filter=up", "--rounds=1", f"--json={output}", f"--chart={chart}"]
-    )
-    assert "geometric mean" in capsys.readouterr().out
-    assert list(json.loads(output.read_text())["milliseconds"]) == ["up"]
+    files = [f"--shapes={shapes}", f"--json={output}", f"--chart={chart}"]
+    layers.main([*files, "--filter=up", "--rounds=1", "--dtype", "float32", "bfloat16"])
+    printed, record = capsys.readouterr().out, json.loads(output.read_text())
+    assert printed.count("geometric mean") == printed.count(timing.machine()) == 2
+    assert list(record["milliseconds"]) == list(record["bfloat16"]["milliseconds"]) == ["up"]
     assert chart.exists()
 
 
@@ -89,3 +93,30 @@ def test_network_benchmark():
 def test_benchmarks_refuse_to_time_wrong_results(wrong):
     with pytest.raises(SystemExit, match="disagree"):
         timing.check_agreement("layer", {"a": np.ones(3), "b": np.full(3, wrong)}, 1e-4)
+
+
+def test_an_accelerator_gets_a_batch_that_fills_it(monkeypatch):
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    assert contenders.sized(SMALL).batch == 16 * SMALL.batch
+
+
+PROGRAM = """
+%body (p: f32[8]) -> f32[8] {
+  %p = f32[8]{0} parameter(0)
+  ROOT %f = f32[8]{0} fusion(%p), kind=kLoop, calls=%g
+}
+ENTRY %main (x: bf16[2,5], w: f32[8]) -> f32[8] {
+  %x = bf16[2,5]{1,0} parameter(0)
+  %c = (bf16[3]{0}, u8[999]{0}) custom-call(%x, %x), window={size=3}, target="__cudnn$convForward"
+  %w = f32[8]{0} parameter(1)
+  ROOT %l = f32[8]{0} while(%w), body=%body, backend_config={"known_trip_count":{"n":"3"}}
+}
+"""
+
+
+def test_a_gpu_program_is_counted_and_held_against_that_of_lax():
+    ours = programs.Program.of(mock.Mock(as_text=lambda: PROGRAM))
+    assert (ours.kernels, ours.bytes, ours.loops) == (1 + 3, 2 * 23 + 3 * 64, 1)
+    assert ours.convolutions[0].endswith("window={size=3} __cudnn$convForward")
+    assert not h100.faults(ours, ours, [])
+    assert h100.faults(ours, dataclasses.replace(ours, bytes=1), []) == ["more bytes"]

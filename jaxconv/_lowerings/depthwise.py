@@ -32,7 +32,9 @@ from jaxconv._spec.problem import Op, Problem, Task
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     x, weights = _repeat_channels(x, p), _weights(kernel, p)
-    return materialize(lambda: _correlate(x, weights, p.geometry, p).astype(p.dtype), p.target)
+    y = materialize(lambda: _correlate(x, weights, p.geometry, p).astype(p.dtype), p.target)
+    # Before a normalisation, XLA would skip the rounding and store twice the bytes.
+    return lax.optimization_barrier(y) if p.target.fuses_slices and p.dtype != p.accumulator else y
 
 
 def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:

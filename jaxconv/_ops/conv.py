@@ -70,7 +70,8 @@ def conv(
         exact: Whether each result must be a sum of the products in its own window, and nothing
             else. `False` lets `"auto"` and `"autotune"` use Winograd's algorithm at the default
             precision. That is faster on wide layers, but mixes neighbouring windows, so a causal
-            layer sees traces of the future. Naming a lowering overrides this.
+            layer sees traces of the future. On an accelerator it also lets `"autotune"` add
+            weights of zero, which can spread a NaN. Naming a lowering overrides this.
         custom_vjp: Whether to differentiate through `jax.custom_vjp`. Pass `False` for `jax.jvp`
             and `jax.linear_transpose`, which JAX refuses on such a function, and under
             `grad(vmap(...))`, where it builds one kernel gradient per example. The gradients are

@@ -16,7 +16,7 @@ from jaxconv._planner.plan import Plan
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import ROLES, Task
 
-_ROUNDS = 5
+_ROUNDS = 6
 _HOPELESS = 3  # A candidate this many times slower than the best gets no further rounds.
 _CLEAR_WIN = 0.9  # The rule's choice stays unless another takes at most this share of its time.
 _BURST_SECONDS, _LONGEST_BURST = 0.005, 32
@@ -61,19 +61,25 @@ def _race(plans: tuple[Plan, ...], device: Any) -> dict[str, float]:
     if p.target.lanes * sum(map(p.nbytes, ROLES[p.op])) > _room(device):
         return {}
     arrays = _operands(p, device)
-    calls, best = {}, {}
-    for plan in plans:
-        try:
+    calls: dict[str, Callable[[], jax.Array]] = {}
+    best: dict[str, float] = {}
+
+    def take_turn(plan: Plan, number: int) -> None:
+        if number == 0:
             calls[plan.name] = _warmed_up(plan, arrays, device)
             best[plan.name] = _burst(calls[plan.name], 1)
-        except (jax.errors.JaxRuntimeError, MemoryError, NotImplementedError) as error:
-            _logger.info("autotune skips %s for a %s: %s", plan.name, p.op.value, error)
+        elif number == 1 or best[plan.name] < _HOPELESS * min(best.values()):
+            length = min(math.ceil(_BURST_SECONDS / best[plan.name]), _LONGEST_BURST)
+            best[plan.name] = min(best[plan.name], _burst(calls[plan.name], length))
+
     # Candidates take turns, so that a slow spell of the machine falls on all alike.
     for number in range(_ROUNDS):
-        for name, seconds in best.items():
-            if number == 0 or seconds < _HOPELESS * min(best.values()):
-                length = min(math.ceil(_BURST_SECONDS / seconds), _LONGEST_BURST)
-                best[name] = min(seconds, _burst(calls[name], length))
+        for plan in (each for each in plans if number == 0 or each.name in best):
+            try:
+                take_turn(plan, number)
+            except Exception as error:  # Compilers and allocators raise errors of many types.
+                _logger.info("autotune skips %s for the %s: %s", plan.name, p.op.value, error)
+                best.pop(plan.name, None)
     return best
 
 

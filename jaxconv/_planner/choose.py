@@ -38,8 +38,11 @@ def plan(problem: Problem, batch: Shape, target: Target) -> Plan:
     table, name = _TABLES.get(target.platform, tpu_rules.TABLE), problem.algorithm
     p, _ = simplified(task)
 
+    # Most lowerings take no input with holes. Naming one still means "not XLA's convolution".
+    avoids_xla = _merging_gathers(batch, target) or (name in LOWERINGS and p.geometry.inflated)
+
     def allowed(form: Form) -> Plan | None:
-        if LOWERINGS[form.lowering].partitioned_by_xla and _merging_gathers(batch, target):
+        if LOWERINGS[form.lowering].partitioned_by_xla and avoids_xla:
             return None
         candidate = arrange(form, problem, batch, target)
         return candidate if candidate and (candidate.exact or not p.exact) else None

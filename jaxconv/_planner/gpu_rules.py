@@ -34,9 +34,9 @@ def _light_depthwise(p: Task) -> bool:
 
 
 def _per_example_gemm(p: Task) -> bool:
-    """XLA transposes all three arrays, and stores a strided `y` with its holes."""
+    """In 1-D and 2-D, XLA transposes all three arrays, and stores `y` with a stride's holes."""
     g = p.geometry
-    if not _per_example(p) or p.groups > 1 or column_schedule(p).blocks.count > 1:
+    if not _per_example(p) or p.groups > 1 or g.rank > 2 or column_schedule(p).blocks.count > 1:
         return False
     holes = 0 if g.unit_stride else math.prod(g.stride)
     return p.elements("columns") < sum(map(p.elements, ROLES[p.op])) + holes * p.elements("y")

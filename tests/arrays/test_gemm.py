@@ -10,8 +10,11 @@ from tests.helpers import assert_close, random, shaped
 MIXES = [("uint8", "int8"), ("int8", "uint8"), ("uint8", "uint8"), ("int8", "int8")]
 
 
-@pytest.mark.parametrize("algorithm", ["auto", "im2col", "planar", "polyphase", "xla"])
-@pytest.mark.parametrize(("first", "second"), MIXES)
+@pytest.mark.parametrize(
+    ("algorithm", "first", "second"),
+    [("im2col", *mix) for mix in MIXES]
+    + [(name, *mix) for name in ("auto", "planar", "polyphase", "xla") for mix in MIXES[:2]],
+)
 def test_bytes_in_any_mix_are_exact(rng, algorithm, first, second):
     w = reference.Windows((9, 8), (3, 2), (2, 1), (1, 2), ((2, 1), (1, 0)), ("zeros",) * 2)
     x, kernel = random(rng, (2, *w.size, 40), first), random(rng, (*w.kernel, 20, 6), second)

@@ -13,7 +13,7 @@ from tests.helpers import cpu_mesh, shaped, with_gradients
 
 P = functools.partial
 SUITE = {layer.name: contenders.sized(layer, 16) for layer in contenders.read_layers()}
-CPU_TRICKS = {"while", "case", "gather", "scatter", "optimization_barrier"}
+CPU_TRICKS = {"while", "case", "gather", "scatter"}
 
 
 def exported(f, *operands, platform="cuda"):
@@ -46,7 +46,7 @@ def test_the_suite_has_the_convolutions_of_lax_or_else_no_loop(name, platform):
     assert not operations(ours).keys() & CPU_TRICKS
     if platform == "tpu" or (layer.groups == 1 and layer.kernel != layer.stride):
         assert convolutions(ours) == convolutions(theirs) and convolutions(ours).total() == 3
-        assert not operations(ours).keys() & {"pad", "slice"}
+        assert not operations(ours).keys() & {"pad", "slice", "optimization_barrier"}
 
 
 @pytest.mark.parametrize(

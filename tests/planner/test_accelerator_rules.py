@@ -144,6 +144,14 @@ def test_an_input_with_holes(rng, ran, platform, holes, padding, expected):
     assert_close(program.compile()(x, kernel, dy), (y, dx[filled], dkernel))
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_naming_the_gather_keeps_xla_from_an_input_with_holes(platform):
+    window = {"window_strides": (3,), "padding": [(1, 1)], "lhs_dilation": (2,)}
+    f = jax.jit(P(compat_lax.conv_general_dilated, **window, algorithm="im2col"))
+    exported = jax.export.export(f, platforms=[platform])(shaped(2, 3, 9), shaped(4, 3, 5))
+    assert "stablehlo.convolution" not in exported.mlir_module()
+
+
 @pytest.mark.parametrize(
     ("batch", "spec", "channels", "groups", "expected"),
     [

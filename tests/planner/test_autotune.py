@@ -36,9 +36,12 @@ def race():
 
 
 @pytest.fixture
-def as_gpu():
-    with mock.patch.object(autotune, "default_device", lambda: mock.Mock(platform="gpu")):
-        yield
+def as_gpu(monkeypatch):
+    device = mock.Mock(platform="gpu", device_kind="A100")
+    device.client.platform_version = "cuda 12"
+    monkeypatch.setattr(autotune, "default_device", lambda: device)
+    monkeypatch.setattr(jax, "default_device", mock.MagicMock())
+    return device
 
 
 @pytest.fixture
@@ -180,14 +183,10 @@ def test_timings_last_as_long_as_the_compilation_cache(race, cache):
 
 
 @pytest.mark.parametrize("changed", ["device_kind", "platform_version", "jax", "jaxconv"])
-def test_another_device_or_version_is_measured_again(race, cache, monkeypatch, changed):
-    device = mock.Mock(platform="gpu", device_kind="A100")
-    device.client.platform_version = "cuda 12"
-    monkeypatch.setattr(autotune, "default_device", lambda: device)
-    monkeypatch.setattr(jax, "default_device", mock.MagicMock())
+def test_another_device_or_version_is_measured_again(race, cache, as_gpu, monkeypatch, changed):
     assert tuned(platform="gpu") == tuned(platform="gpu")
     assert race.call_count == 1
-    owners = {"device_kind": device, "platform_version": device.client, "jax": jax}
+    owners = {"device_kind": as_gpu, "platform_version": as_gpu.client, "jax": jax}
     name = changed if changed in ("device_kind", "platform_version") else "__version__"
     monkeypatch.setattr(owners.get(changed, stored_timings), name, "0.99.0")
     tuned(platform="gpu")
