@@ -7,11 +7,10 @@ from jaxconv._ops.explain import explain
 from jaxconv._ops.patches import col2im, im2col
 from jaxconv._ops.sharded import sharded_conv, sharded_conv_transpose
 from jaxconv._ops.streaming import causal_conv_step
-from jaxconv._spec.version import __version__
+from jaxconv._spec.version import __version__ as __version__
 from jaxconv.compat._swap import swap
 
 __all__ = [
-    "__version__",
     "causal_conv_step",
     "col2im",
     "compat",

@@ -5,10 +5,13 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxconv
 from jaxconv._spec.target import Target
 from tests.reference import widen
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is about the CPU's plans")
 
 # Relative to the largest expected value. Narrow floats are summed in float32 and rounded once.
 TOLERANCE = {

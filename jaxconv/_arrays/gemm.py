@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._spec import dtypes
@@ -31,6 +32,9 @@ def einsum(spec: str, a: Array, b: Array, p: Task) -> Array:
         return _byte_einsum(spec, a, b).astype(p.accumulator)
     if a.dtype != b.dtype:
         a, b = a.astype(p.accumulator), b.astype(p.accumulator)
+    if p.target.calls_cudnn and jax.__version_info__ < (0, 12):
+        # XLA would fuse an operand's transpose into a Triton GEMM, which then fails to compile.
+        a, b = map(lax.optimization_barrier, (a, b))
     # Without matrix units, lax's convolution ignores a dot algorithm.
     ignored = dtypes.is_dot_algorithm(p.precision) and not p.target.has_matrix_units
     precision = "highest" if ignored else p.precision

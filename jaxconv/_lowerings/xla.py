@@ -6,6 +6,7 @@ two gradients by that pattern, and runs anything else as a forward pass over a p
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -88,11 +89,11 @@ def _stride(p: Task) -> list[int]:
 def _convolve(a: Array, b: Array, window: Any, p: Task, **options: Any) -> Array:
     operand, result = _types(p)
     a, b = a.astype(operand), b.astype(operand)
-    # XLA merges a pad that comes before into the convolution. JAX 0.10 then reads what the pad had
-    # cropped, if that also put holes in an axis of size 1. A barrier costs an accelerator a fusion.
+    # XLA merges a pad that comes before into the convolution. Before JAX 0.12 it can then read what
+    # the pad had cropped. On an accelerator a barrier may cost a fusion, so only those get one.
     if not p.target.has_matrix_units:
         a, b = map(lax.optimization_barrier, (a, b))
-    elif 1 in a.shape[1:-1]:
+    elif jax.__version_info__ < (0, 12):
         a = lax.optimization_barrier(a)
     options |= {"precision": p.precision, "preferred_element_type": result}
     return lax.conv_general_dilated(a, b, *window, **options)

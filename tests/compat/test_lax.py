@@ -205,7 +205,9 @@ def test_an_oversized_window_gives_an_empty_array():
 def test_dtypes(rng, dtype, preferred):
     args = random(rng, (2, 2, 9), dtype), random(rng, (3, 2, 2), dtype), (1,), [(1, 0)], (2,)
     options = {"preferred_element_type": preferred, "precision": "highest"}
-    actual, expected = (m.conv_general_dilated(*args, **options) for m in (ours, lax))
+    actual = ours.conv_general_dilated(*args, **options)
+    with jax.default_device("cpu"):  # On a GPU, lax takes no integers.
+        expected = lax.conv_general_dilated(*args, **options)
     assert actual.dtype == expected.dtype
     assert_close(actual, expected)
 

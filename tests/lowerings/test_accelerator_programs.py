@@ -46,7 +46,8 @@ def test_the_suite_has_the_convolutions_of_lax_or_else_no_loop(name, platform):
     assert not operations(ours).keys() & CPU_TRICKS
     if platform == "tpu" or (layer.groups == 1 and layer.kernel != layer.stride):
         assert convolutions(ours) == convolutions(theirs) and convolutions(ours).total() == 3
-        assert not operations(ours).keys() & {"pad", "slice", "optimization_barrier"}
+        assert not operations(ours).keys() & {"pad", "slice"}
+        assert "optimization_barrier" not in ours or jax.__version_info__ < (0, 12)
 
 
 @pytest.mark.parametrize(
@@ -96,3 +97,11 @@ def test_im2col_is_the_gather_and_the_gemm(platform):
     found = operations(exported(step, *operands(layer), platform=platform))
     assert [found[name] for name in ("gather", "dot_general", "convolution")] == [3, 3, 0]
     assert not found.keys() & {"while", "case"}
+
+
+def test_older_jax_fuses_nothing_into_a_gpu_gemm():
+    layer = SUITE["vit_patch16"]
+    step = with_gradients(contenders.by_jaxconv(layer, algorithm="reshape"))
+    found = operations(exported(step, *operands(layer, "float32")))
+    assert found["dot_general"] == 3
+    assert found["optimization_barrier"] == (6 if jax.__version_info__ < (0, 12) else 0)

@@ -15,10 +15,17 @@ from jaxconv._planner import autotune
 from jaxconv.compat import lax as compat_lax
 from jaxconv.compat import torch as compat_torch
 from tests import layers, reference
-from tests.helpers import assert_close, assert_same_bits, cpu_mesh, random, shaped, with_gradients
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    cpu_mesh,
+    on_cpu,
+    random,
+    shaped,
+    with_gradients,
+)
 
 P = functools.partial
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rule for the CPU")
 
 
 def windows(kernel, padding, stride=(1, 1), dilation=(1, 1), modes=("zeros",) * 2):

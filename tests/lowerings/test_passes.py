@@ -54,7 +54,8 @@ def test_values_and_gradients(algorithm, rank, seed):
     actual = with_gradients(conv)(case.image(x), case.kernel(kernel), case.image(dy))
     assert_close(actual, case.passes(reference.passes(x, kernel, dy, case.windows, groups)))
     by_lax = functools.partial(reference.lax_conv_on, w=case.windows, groups=groups)
-    assert_close(actual, case.passes(with_gradients(by_lax)(x, kernel, dy)))
+    with jax.default_device("cpu"):  # On a GPU, lax has no fourth axis.
+        assert_close(actual, case.passes(with_gradients(by_lax)(x, kernel, dy)))
 
 
 @pytest.mark.parametrize(

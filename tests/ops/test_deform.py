@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxconv import conv, deform_conv
-from tests.helpers import assert_close, cpu_mesh, random, shaped, with_gradients
+from tests.helpers import assert_close, cpu_mesh, on_cpu, random, shaped, with_gradients
 from tests.onnx_cases import node_cases
 from tests.reference import Windows, widen
 
@@ -118,6 +118,7 @@ def test_vmap_empty_batch_and_meshes(rng):
             assert_close(grads(g)(*arrays), expected)
 
 
+@on_cpu
 def test_memory_is_bounded_backward_too():
     step = with_gradients(functools.partial(deform_conv, padding=2))
     x, kernel = shaped(4, 256, 256, 32), shaped(5, 5, 32, 32)

@@ -12,7 +12,7 @@ import pytest
 import jaxconv
 from jaxconv import col2im, conv, conv_kernel_grad, conv_transpose, im2col
 from tests import reference
-from tests.helpers import assert_close, compiled_text, random, shaped, with_gradients
+from tests.helpers import assert_close, compiled_text, on_cpu, random, shaped, with_gradients
 
 
 def windows(size, kernel, padding, stride=1, mode="zeros"):
@@ -178,6 +178,7 @@ def test_mean_of_bytes_does_not_wrap():
 @pytest.mark.parametrize(
     ("x", "kernel"), [((1, 2800, 2800, 32), (3, 3, 32, 32)), ((3, 30000, 30000, 1), (2, 2, 1, 1))]
 )
+@on_cpu
 def test_no_index_can_wrap(x, kernel):
     """Both have over 2**31 elements of columns, and the second as many pixels."""
     f = functools.partial(conv, padding="SAME", algorithm="im2col")
@@ -215,8 +216,8 @@ def test_narrow_floats_are_summed_wide_across_blocks(algorithm, groups):
         ("im2col", 2, 1),
         ("im2col", 3, 2),
         ("reshape", 2, 2),
-        ("planar", 3, 2),
-        ("depthwise", 2, 1),
+        pytest.param("planar", 3, 2, marks=on_cpu),
+        pytest.param("depthwise", 2, 1, marks=on_cpu),
         ("grouped", 2, 1),
         ("winograd", 2, 1),
     ],

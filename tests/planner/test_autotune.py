@@ -11,9 +11,7 @@ from jaxconv import conv, explain
 from jaxconv._planner import autotune, stored_timings
 from jaxconv._planner.plan import Plan
 from tests import reference
-from tests.helpers import assert_close, planned_for, random, shaped, with_gradients
-
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rule for the CPU")
+from tests.helpers import assert_close, on_cpu, planned_for, random, shaped, with_gradients
 
 X, KERNEL = shaped(2, 11, 8), shaped(3, 8, 4)
 

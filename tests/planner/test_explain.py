@@ -8,9 +8,7 @@ import jax
 import pytest
 
 from jaxconv import conv, conv_kernel_grad, conv_transpose, explain
-from tests.helpers import cpu_mesh, shaped
-
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
+from tests.helpers import cpu_mesh, on_cpu, shaped
 
 LAYERS = [
     ((8, 56, 60, 64), (3, 3, 64, 96), {}),

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxconv import conv, explain
-from tests.helpers import compiled_text, shaped
-
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rule for the CPU")
+from tests.helpers import compiled_text, on_cpu, shaped
 
 
 def lowerings(x, kernel, dtype="float32", **options):
@@ -35,6 +33,7 @@ def test_awkward_lengths_get_full_blocks(positions):
         ((1, 1, 16, 24), {"stride": 2}, "reshape"),
     ],
 )
+@on_cpu
 def test_auto_picks(kernel, options, lowering):
     x, kernel = shaped(2, 12, 12, 16), shaped(*kernel)
     plan = explain(x, kernel, **options)

@@ -3,12 +3,11 @@
 import functools
 from unittest import mock
 
-import jax
 import pytest
 
 from jaxconv import conv, explain
 from tests import reference
-from tests.helpers import assert_close, random, with_gradients
+from tests.helpers import assert_close, on_cpu, random, with_gradients
 
 ZEROS = ("zeros",) * 2
 
@@ -24,14 +23,17 @@ def check(rng, w, batch, channels, features, rewrite, **options):
     assert_close(actual, reference.passes(x, kernel, dy, w, groups))
 
 
-@pytest.mark.parametrize("algorithm", ["auto", "im2col", "grouped", "xla"])
+@pytest.mark.parametrize(
+    "algorithm",
+    ["im2col", *(pytest.param(name, marks=on_cpu) for name in ("auto", "grouped", "xla"))],
+)
 @pytest.mark.parametrize("stride", [(1, 1), (3, 2)])
 def test_taps_that_read_only_padding(rng, algorithm, stride):
     w = reference.Windows((7, 5), (6, 9), stride, (5, 1), ((16, 11), (1, 6)), ZEROS)
     check(rng, w, 2, 4, 6, "live taps", groups=2, algorithm=algorithm)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rewrite for the CPU")
+@on_cpu
 @pytest.mark.parametrize("algorithm", ["im2col", "depthwise"])
 def test_slices_of_a_batch_that_they_do_not_divide(rng, algorithm):
     w = reference.Windows((7, 5), (2, 3), (1, 2), (30, 20), ((16, 15), (21, 20)), ("reflect",) * 2)
@@ -39,7 +41,7 @@ def test_slices_of_a_batch_that_they_do_not_divide(rng, algorithm):
         check(rng, w, 7, 3, 6, "batch slices", groups=3, algorithm=algorithm)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rewrite for the CPU")
+@on_cpu
 @pytest.mark.parametrize("groups", [1, 6])
 def test_slices_of_the_channels(rng, groups):
     modes = ("circular", "symmetric")

@@ -13,7 +13,7 @@ from jax.scipy.sparse import linalg
 import jaxconv
 from jaxconv import conv
 from jaxconv._planner import autotune
-from tests.helpers import assert_close, random, shaped, with_gradients
+from tests.helpers import assert_close, planned_for, random, shaped, with_gradients
 from tests.reference import lax_conv
 
 P = functools.partial
@@ -147,13 +147,15 @@ def test_xla_reports_the_flops_of_lax():
     assert flops(P(conv, algorithm="xla")) == flops(lax_conv)
 
 
-@pytest.mark.parametrize("crop", [(-1, 0, 0), (0, -2, 0)])
-def test_xla_does_not_merge_an_earlier_pad(rng, crop):
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize(("crop", "width"), [((-1, 0, 0), 1), ((0, -2, 0), 2)])
+def test_xla_does_not_merge_an_earlier_pad(rng, crop, width, platform):
     x, kernel = random(rng, (1, 6, 1, 2)), random(rng, (3, 3, 2, 2))
 
     def f(algorithm, x, kernel):
-        x = lax.pad(x, 0.0, [(0, 0, 0), crop, (0, 0, 1), (0, 0, 0)])
+        x = lax.pad(x, 0.0, [(0, 0, 0), crop, (0, width - 1, 1), (0, 0, 0)])
         return conv(x, kernel, padding=1, algorithm=algorithm)
 
-    dy = random(rng, (1, 6 + sum(crop), 1, 2))
-    assert_close(*(with_gradients(P(f, name))(x, kernel, dy) for name in ("xla", "im2col")))
+    dy = random(rng, (1, 6 + sum(crop), width, 2))
+    with planned_for(platform):
+        assert_close(*(with_gradients(P(f, name))(x, kernel, dy) for name in ("xla", "im2col")))
