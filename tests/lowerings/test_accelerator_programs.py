@@ -75,9 +75,12 @@ def test_taps_that_read_only_padding_stay_in_the_call():
 def test_depthwise_passes_are_slices_and_one_reduction(stride):
     f = P(jaxconv.conv, stride=stride, padding=3, groups=8, algorithm="depthwise")
     shapes = shaped(2, 20, 24, 8), shaped(7, 7, 1, 8), shaped(2, 20 // stride, 24 // stride, 8)
-    found = operations(exported(with_gradients(f), *shapes))
+    text = exported(with_gradients(f), *shapes)
+    found = operations(text)
     assert not found.keys() & {*CPU_TRICKS, "dot_general", "convolution"}
-    assert found["reduce"] == 1
+    # JAX 0.10 also writes out the sum over a channel multiplier of 1, which adds nothing.
+    empty = re.findall(r"across dimensions = \[4\] : \(tensor<(?:\d+x){4}1xf32>", text)
+    assert found["reduce"] - len(empty) == 1
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
