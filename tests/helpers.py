@@ -11,7 +11,10 @@ import jaxconv
 from jaxconv._spec.target import Target
 from tests.reference import widen
 
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is about the CPU's plans")
+# As a string, so that importing this module starts no backend: `jax.distributed` must come first.
+on_cpu = pytest.mark.skipif(
+    "__import__('jax').default_backend() != 'cpu'", reason="it is about the CPU's plans"
+)
 
 # Relative to the largest expected value. Narrow floats are summed in float32 and rounded once.
 TOLERANCE = {

@@ -65,7 +65,7 @@ def test_odd_layers(seed):
 @pytest.mark.parametrize("seed", range(100, 110))
 def test_odd_patches(seed):
     layer, rng = large_layer(seed)
-    layer = odd.transposed(layer) if layer.op == "deconv" else layer
+    layer = layer.transposed() if layer.op == "deconv" else layer
     layout = pick(rng, ["channels_last", "channels_first"])
     x, *_ = in_layout(layer.shapes(), layout, pick(rng, ["float32", "bfloat16"]))
     options = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
