@@ -25,6 +25,7 @@ def named_padding(name, n, span, s):
         "SAME": (total // 2, (total + 1) // 2),
         "SAME_LOWER": ((total + 1) // 2, total // 2),
         "CAUSAL": (span - 1, 0),
+        "FULL": (span - 1, span - 1),
     }[name]
 
 

@@ -14,7 +14,7 @@ from jaxconv._spec.sizes import INDEX_LIMIT, Shape, ceil_div, is_symbolic
 
 Sizes = Sequence[int] | np.ndarray
 PerAxis = int | np.integer | Sizes
-Padding = str | int | np.integer | Sequence[int | Sequence[int]] | np.ndarray
+Padding = str | int | np.integer | Sequence[str | int | Sequence[int]] | np.ndarray
 PaddingMode = str | Sequence[str]
 
 _MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
@@ -71,11 +71,11 @@ def sizes(name: str, value: Any, rank: int | None = None, least: int = 1) -> Sha
     return per_axis(name, value, rank or len(value), least)
 
 
-def _padding(value: Any, rank: int) -> str | tuple[Shape, ...]:
-    if isinstance(value, str):
-        name = choice("padding", value, ("VALID", "SAME", "SAME_LOWER", "CAUSAL"))
-        return ((0, 0),) * rank if name == "VALID" else name
-    if rank == 1 and _is_sequence(value) and len(value) == 2 and not any(map(_is_sequence, value)):
+def _padding(value: Any, extents: Shape) -> tuple[str | Shape, ...]:
+    """Per axis a pair, or a name under which the output has `ceil(size / stride)` positions."""
+    rank = len(extents)
+    two = _is_sequence(value) and len(value) == 2
+    if rank == 1 and two and not any(_is_sequence(v) or isinstance(v, str) for v in value):
         raise ValueError(
             f"padding must have one entry per spatial axis (1), got {value!r}. "
             f"For a (low, high) pair, write [({value[0]}, {value[1]})]."
@@ -83,7 +83,14 @@ def _padding(value: Any, rank: int) -> str | tuple[Shape, ...]:
     entries = _each_axis("padding", value, rank)
     if any(_is_sequence(entry) and len(entry) != 2 for entry in entries):
         raise ValueError(f"padding takes an int or a (low, high) pair per axis, got {value!r}.")
-    return tuple(per_axis("padding", entry, 2, 1 - INDEX_LIMIT) for entry in entries)
+    return tuple(map(_axis_padding, entries, extents))
+
+
+def _axis_padding(entry: Any, span: int) -> str | Shape:
+    if not isinstance(entry, str):
+        return per_axis("padding", entry, 2, 1 - INDEX_LIMIT)
+    name = choice("padding", entry, ("VALID", "SAME", "SAME_LOWER", "CAUSAL", "FULL"))
+    return {"VALID": (0, 0), "FULL": (span - 1, span - 1)}.get(name, name)
 
 
 def padding_pairs(value: Any, rank: int) -> tuple[Shape, ...]:
@@ -102,7 +109,7 @@ class Window:
     kernel: Shape
     stride: Shape
     dilation: Shape
-    padding: str | tuple[Shape, ...]
+    padding: tuple[str | Shape, ...]
     modes: tuple[str, ...]
 
     @classmethod
@@ -115,11 +122,13 @@ class Window:
             choice("padding_mode", mode, (*_MODES, *_NUMPY_MODES))
             for mode in _each_axis("padding_mode", padding_mode, rank)
         ]
+        stride = per_axis("stride", stride, rank, 1)
+        dilation = per_axis("dilation", dilation, rank, 1)
         return cls(
             kernel,
-            per_axis("stride", stride, rank, 1),
-            per_axis("dilation", dilation, rank, 1),
-            _padding(padding, rank),
+            stride,
+            dilation,
+            _padding(padding, spans(kernel, dilation)),
             tuple(_NUMPY_MODES.get(mode, mode) for mode in modes),
         )
 
@@ -135,16 +144,14 @@ class Window:
         """`over`, unchecked."""
         require_static(size)
         pairs = []
-        for axis, (n, s, span) in enumerate(zip(size, self.stride, self._spans)):
+        for n, s, span, entry in zip(size, self.stride, self._spans, self.padding):
             total = max((ceil_div(n, s) - 1) * s + span - n, 0)
             named = {
                 "SAME": (total // 2, total - total // 2),
                 "SAME_LOWER": (total - total // 2, total // 2),
                 "CAUSAL": (span - 1, 0),
             }
-            pairs.append(
-                named[self.padding] if isinstance(self.padding, str) else self.padding[axis]
-            )
+            pairs.append(named[entry] if isinstance(entry, str) else entry)
         fields = (size, self.kernel, self.stride, self.dilation, *zip(*pairs), self.modes)
         return Geometry(tuple(map(Axis, *fields)))
 
@@ -156,8 +163,9 @@ class Window:
                 f"y needs a position on every spatial axis, but their sizes are {out}."
             )
         extra = per_axis("output_padding", output_padding, self.rank, 0)
-        if any(extra) and (output_shape is not None or isinstance(self.padding, str)):
-            other = f"padding={self.padding!r}" if output_shape is None else "output_shape"
+        names = [entry for entry, e in zip(self.padding, extra) if e and isinstance(entry, str)]
+        if names or (any(extra) and output_shape is not None):
+            other = f"padding={names[0]!r}" if output_shape is None else "output_shape"
             raise ValueError(
                 f"output_padding={output_padding!r} cannot be combined with {other}, which "
                 "already fixes the size. Name the size with output_shape alone."
@@ -166,14 +174,12 @@ class Window:
             raise ValueError(
                 f"output_padding must be below the stride {self.stride}, got {output_padding!r}."
             )
-        if isinstance(self.padding, str):
-            smallest = [(n - 1) * s + 1 for n, s in zip(out, self.stride)]
-            extra = tuple(s - 1 for s in self.stride)
-        else:
-            axes = zip(out, self.stride, self._spans, self.padding)
-            smallest = [(n - 1) * s + span - sum(pair) for n, s, span, pair in axes]
+        smallest, default = [], []
+        for n, s, span, entry, e in zip(out, self.stride, self._spans, self.padding, extra):
+            smallest.append((n - 1) * s + (1 if isinstance(entry, str) else span - sum(entry)))
+            default.append(n * s if isinstance(entry, str) else smallest[-1] + e)
         if output_shape is None:
-            size = tuple(n + e for n, e in zip(smallest, extra))
+            size = tuple(default)
             if min(size) < 1:
                 raise ValueError(
                     f"padding={self.padding} crops the whole result: y's spatial shape {out} "

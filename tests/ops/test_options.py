@@ -12,6 +12,7 @@ import pytest
 import jaxconv
 from jaxconv import col2im, conv, conv_kernel_grad, conv_transpose, im2col
 from tests.helpers import assert_close, random
+from tests.reference import lax_conv
 
 X, KERNEL, Y = (np.ones(shape, np.float32) for shape in [(2, 6, 7, 4), (3, 2, 4, 6), (2, 4, 6, 6)])
 P = functools.partial
@@ -29,7 +30,7 @@ ERRORS = {
     "stride must be static": P(jax.jit(conv), X, KERNEL, stride=2),
     "write [(1, 2)]": P(conv, X[0], KERNEL[0], padding=(1, 2)),
     "an int or a (low, high) pair per axis": P(conv, X, KERNEL, padding=[(1, 2, 3), 1]),
-    "padding must be one of ['VALID', 'SAME'": P(conv, X, KERNEL, padding="full"),
+    "padding must be one of ['VALID', 'SAME'": P(conv, X, KERNEL, padding="half"),
     "padding_mode must be one of": P(conv, X, KERNEL, padding_mode="mirror"),
     "has nothing to repeat": P(conv, X[:, :0], KERNEL, padding=2, padding_mode="wrap"),
     "layout must be one of": P(conv, X, KERNEL, layout="NHWC"),
@@ -141,10 +142,24 @@ def test_spellings_of_one_call(rng):
         ({"padding": "SAME"}, (8, 18)),
         ({"padding": "SAME_LOWER"}, (8, 18)),
         ({"padding": "CAUSAL", "dilation": 2}, (8, 18)),
+        ({"padding": "FULL", "output_padding": (1, 0)}, (6, 15)),
+        ({"padding": ("CAUSAL", (1, 0)), "output_padding": (0, 2)}, (8, 18)),
     ],
 )
 def test_default_transposed_size(options, size):
     assert jax.eval_shape(P(conv_transpose, stride=(2, 3), **options), Y, KERNEL).shape[1:3] == size
+
+
+def test_full_padding_and_a_name_per_axis(rng):
+    x, kernel = random(rng, X.shape), random(rng, KERNEL.shape)
+    for names, numbers in [
+        ("FULL", [(4, 4), (1, 1)]),
+        (("causal", "SAME"), [(4, 0), (0, 1)]),
+        (((1, 2), "FULL"), [(1, 2), (1, 1)]),
+        (("VALID", 3), [(0, 0), (3, 3)]),
+    ]:
+        expected = lax_conv(x, kernel, padding=numbers, dilation=(2, 1))
+        assert_close(conv(x, kernel, padding=names, dilation=(2, 1)), expected)
 
 
 def test_operands_promote_and_gradients_keep_their_types(rng):
