@@ -5,12 +5,14 @@ from jaxconv._ops.conv import conv, conv_kernel_grad, conv_transpose
 from jaxconv._ops.deform import deform_conv
 from jaxconv._ops.explain import explain
 from jaxconv._ops.patches import col2im, im2col
+from jaxconv._ops.pool import avg_pool, max_pool
 from jaxconv._ops.sharded import sharded_conv, sharded_conv_transpose
 from jaxconv._ops.streaming import causal_conv_step
 from jaxconv._spec.version import __version__ as __version__
 from jaxconv.compat._swap import swap
 
 __all__ = [
+    "avg_pool",
     "causal_conv_step",
     "col2im",
     "compat",
@@ -20,6 +22,7 @@ __all__ = [
     "deform_conv",
     "explain",
     "im2col",
+    "max_pool",
     "sharded_conv",
     "sharded_conv_transpose",
     "swap",

@@ -15,6 +15,7 @@ from jaxconv._spec.target import Target
 Index = Any  # A Python int where it is known while tracing, else an int32 array.
 
 UNROLL = 72  # The most terms in one fused sum.
+CHUNK = 16  # The terms in one step of a loop.
 
 
 def positions(shape: Shape, axis: int) -> Array:
@@ -82,13 +83,26 @@ def sum_terms(count: int, term: Callable[[Index], Array], unroll: int = UNROLL) 
 
     if count <= unroll:
         return run(0, count)
-    chunk = min(unroll, 16)
+    chunk = min(unroll, CHUNK)
     head = (count - 1) % chunk + 1
     # The first terms come first, so that whatever they cache is made outside the loop.
     first = run(0, head)
     return repeat(
         (count - head) // chunk, lambda i, total: total + run(head + i * chunk, chunk), first
     )
+
+
+def fold_terms(count: int, step: Callable[[Index, Any], Any], initial: Any) -> Any:
+    """`step(i, carry)` for `i` from 0 to `count - 1`, `CHUNK` steps at a time."""
+
+    def run(first: Index, length: int, carry: Any) -> Any:
+        return functools.reduce(lambda carry, i: step(first + i, carry), range(length), carry)
+
+    head = (count - 1) % CHUNK + 1
+    first = run(0, head, initial)
+    if head == count:
+        return first
+    return repeat((count - head) // CHUNK, lambda i, c: run(head + CHUNK * i, CHUNK, c), first)
 
 
 def materialize(compute: Callable[[], Array], target: Target) -> Array:

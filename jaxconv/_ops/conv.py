@@ -54,8 +54,8 @@ def conv(
         kernel: `(*K, C/groups, O)`, or channels first `(O, C/groups, *K)`. Its rank gives the
             number of spatial axes.
         stride: The step between windows: an int, or one per axis.
-        padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, `"CAUSAL"`, an int, or per axis an int or a
-            `(low, high)` pair. Negative amounts crop.
+        padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, `"CAUSAL"`, `"FULL"` or an int; or per axis
+            one of those or a `(low, high)` pair. Negative amounts crop.
         dilation: The step between taps: an int, or one per axis.
         padding_mode: `"zeros"`, `"reflect"`, `"symmetric"`, `"replicate"` or `"circular"`: one
             for all axes, or one per axis.

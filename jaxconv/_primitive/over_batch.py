@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
+from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 from jax.sharding import NamedSharding, PartitionSpec
@@ -45,6 +46,11 @@ class Blockwise:
     results: tuple[Cell, ...]
     rows: int  # Over how many rows of each example it indexes.
     axes: tuple[Mapped, ...] = ()  # The leading axes that the arrays have, outermost first.
+    # JAX differentiates `compute`, unless one of these is given. `adjoint` is its transpose in
+    # the last operand, in which it is then linear; the others have no gradient. `slope(x, dx)` is
+    # the derivative of a piecewise linear function of one operand.
+    adjoint: Callable[..., Sequence[Array]] | None = None
+    slope: Callable[[Array, Array], Array] | None = None
 
     def derived(self, compute: Any, change: Callable[[Mapped], Mapped], **rest: Any) -> "Blockwise":
         axes = tuple(map(change, self.axes))
@@ -145,6 +151,9 @@ def _transposed(mapped: Mapped, places: Sequence[int]) -> Mapped:
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, function: Blockwise) -> Any:
+    if function.adjoint or function.slope:
+        tangent = ad.instantiate_zeros(tangents[-1])
+        return _bind(function, *operands), [_along(function, operands, tangent)]
     places = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
     linear = function.derived(
         _Tangent(function.compute, places),
@@ -153,13 +162,27 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, function: Blockw
     return _bind(function, *operands), _bind(linear, *operands, *(tangents[i] for i in places))
 
 
+def _along(f: Blockwise, operands: Sequence[Array], tangent: Array) -> Array:
+    return f.slope(*operands, tangent) if f.slope else _bind(f, *operands[:-1], tangent)[0]
+
+
+def _taylor(operands: Sequence[Array], series: Sequence[Any], *, function: Blockwise) -> Any:
+    """For `jet`: a piecewise linear function maps each term of a series alike."""
+    if not (function.adjoint or function.slope):
+        raise NotImplementedError(f"jet does not support {function.name}.")
+    return _bind(function, *operands), [[_along(function, operands, a) for a in series[-1]]]
+
+
 def _transpose(cts: Sequence[Any], *operands: Any, function: Blockwise) -> list[Array | None]:
     places = tuple(i for i, a in enumerate(operands) if ad.is_undefined_primal(a))
     types = [operands[i].aval for i in places]
     depths = (sum(axis.operands[i] for axis in function.axes) for i in places)
     cells = tuple(Cell(a.shape[depth:], a.dtype) for a, depth in zip(types, depths))
     transposed = function.derived(
-        _Transpose(function, places, cells), lambda m: _transposed(m, places), results=cells
+        function.adjoint or _Transpose(function, places, cells),
+        lambda m: _transposed(m, places),
+        results=cells,
+        adjoint=function.adjoint and function.compute,
     )
     others = (a for i, a in enumerate(operands) if i not in places)
     results = _bind(transposed, *others, *map(ad.instantiate_zeros, cts))
@@ -194,4 +217,5 @@ def _build(target: Target, types: Sequence[ShapedArray], *, function: Blockwise)
 ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
 batching.fancy_primitive_batchers[primitive] = _batch
+jet.jet_rules[primitive] = _taylor  # type: ignore[assignment]
 lowering.register(primitive, _build)

@@ -53,6 +53,11 @@ class Target:
         return self.platform != "cpu"
 
     @property
+    def pools_fast(self) -> bool:
+        """Whether to keep lax's pooling. On a CPU, its gradient is a serial scatter."""
+        return self.platform != "cpu"
+
+    @property
     def calls_cudnn(self) -> bool:
         """Whether XLA's convolution is a call to a library, which takes only some of them."""
         return self.platform == "gpu"

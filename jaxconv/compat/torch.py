@@ -1,4 +1,4 @@
-"""The convolutions of `torch.nn.functional`, on JAX arrays. PyTorch itself is not needed.
+"""The convolutions and pools of `torch.nn.functional`, on JAX arrays. PyTorch is not needed.
 
 >>> import jax.numpy as jnp
 >>> from jaxconv.compat import torch as F
@@ -8,11 +8,11 @@
 Weights are used exactly as PyTorch stores them. Every JAX transformation works, forward mode
 included. Bad arguments raise `ValueError` or `TypeError` where PyTorch raises `RuntimeError`.
 `algorithm`, `workspace` and `exact` are those of `jaxconv.conv`. They have no effect on `unfold`
-and `fold`, which multiply nothing.
+and `fold`, which multiply nothing, and the pools do not take them.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,13 +20,24 @@ from jax import Array
 
 from jaxconv._ops.arguments import Planning
 from jaxconv._ops.conv import conv, conv_transpose
-from jaxconv._ops.options import Window, choice, per_axis
+from jaxconv._ops.options import Window, choice
 from jaxconv._ops.patches import col2im, im2col
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import spans
-from jaxconv._spec.sizes import Shape
+from jaxconv.compat._torch_options import Ints, check_ndim, ints, named, window_options
+from jaxconv.compat._torch_pools import (
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 
 __all__ = [
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -34,35 +45,18 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "fold",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "unfold",
 ]
 
-_Ints = int | Sequence[int]
 _OPTIONS: dict[str, Any] = {"layout": "channels_first", "custom_vjp": False}
 
 
-def _ints(name: str, value: Any, rank: int, least: int) -> Shape:
-    """PyTorch also repeats a sequence of one."""
-    single = isinstance(value, Sequence) and len(value) == 1
-    return per_axis(name, value[0] if single else value, rank, least)
-
-
-def _window(rank: int, stride: _Ints, padding: _Ints, dilation: _Ints) -> dict[str, Any]:
-    return {
-        "stride": _ints("stride", stride, rank, 1),
-        "padding": _ints("padding", padding, rank, 0),
-        "dilation": _ints("dilation", dilation, rank, 1),
-    }
-
-
-def _check_ndim(name: str, a: Array, *allowed: int) -> None:
-    if a.ndim not in allowed:
-        raise ValueError(f"{name} must have {' or '.join(map(str, allowed))} axes, got {a.shape}.")
-
-
 def _check_operands(input: Array, weight: Array, rank: int) -> None:
-    _check_ndim("input", input, rank + 1, rank + 2)
-    _check_ndim("weight", weight, rank + 2)
+    check_ndim("input", input, rank + 1, rank + 2)
+    check_ndim("weight", weight, rank + 2)
 
 
 def _add_bias(y: Array, bias: Array | None, rank: int) -> Array:
@@ -77,20 +71,14 @@ def _add_bias(y: Array, bias: Array | None, rank: int) -> Array:
     return y + bias
 
 
-def _named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`torch.nn.functional.{name}`. {function.__doc__}"
-    return function
-
-
 def _conv(rank: int) -> Callable[..., Array]:
     def function(
         input: Array,
         weight: Array,
         bias: Array | None = None,
-        stride: _Ints = 1,
-        padding: _Ints | str = 0,
-        dilation: _Ints = 1,
+        stride: Ints = 1,
+        padding: Ints | str = 0,
+        dilation: Ints = 1,
         groups: int = 1,
         *,
         algorithm: str = "auto",
@@ -99,7 +87,7 @@ def _conv(rank: int) -> Callable[..., Array]:
     ) -> Array:
         """`weight` is `(out_channels, in_channels / groups, *kernel_size)`."""
         _check_operands(input, weight, rank)
-        window = _window(rank, stride, 0 if isinstance(padding, str) else padding, dilation)
+        window = window_options(rank, stride, 0 if isinstance(padding, str) else padding, dilation)
         if isinstance(padding, str):
             window["padding"] = choice("padding", padding, ("same", "valid"))
         if window["padding"] == "same" and max(window["stride"]) > 1:
@@ -116,7 +104,7 @@ def _conv(rank: int) -> Callable[..., Array]:
         )
         return _add_bias(y, bias, rank)
 
-    return _named(function, f"conv{rank}d")
+    return named(function, f"conv{rank}d")
 
 
 def _conv_transpose(rank: int) -> Callable[..., Array]:
@@ -124,11 +112,11 @@ def _conv_transpose(rank: int) -> Callable[..., Array]:
         input: Array,
         weight: Array,
         bias: Array | None = None,
-        stride: _Ints = 1,
-        padding: _Ints = 0,
-        output_padding: _Ints = 0,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
         groups: int = 1,
-        dilation: _Ints = 1,
+        dilation: Ints = 1,
         *,
         algorithm: str = "auto",
         workspace: int | None = None,
@@ -136,8 +124,8 @@ def _conv_transpose(rank: int) -> Callable[..., Array]:
     ) -> Array:
         """`weight` is `(in_channels, out_channels / groups, *kernel_size)`."""
         _check_operands(input, weight, rank)
-        window = _window(rank, stride, padding, dilation)
-        extra = _ints("output_padding", output_padding, rank, 0)
+        window = window_options(rank, stride, padding, dilation)
+        extra = ints("output_padding", output_padding, rank, 0)
         if any(e >= max(s, d) for e, s, d in zip(extra, window["stride"], window["dilation"])):
             raise ValueError(
                 f"output_padding must be below the stride {stride} or the dilation {dilation}, "
@@ -161,23 +149,23 @@ def _conv_transpose(rank: int) -> Callable[..., Array]:
         )
         return _add_bias(y, bias, rank)
 
-    return _named(function, f"conv_transpose{rank}d")
+    return named(function, f"conv_transpose{rank}d")
 
 
 conv1d, conv2d, conv3d = map(_conv, (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose, (1, 2, 3))
 
 
-def _rank(default: int, *options: _Ints) -> int:
+def _rank(default: int, *options: Ints) -> int:
     return max((len(v) for v in options if hasattr(v, "__len__")), default=default)
 
 
 def unfold(
     input: Array,
-    kernel_size: _Ints,
-    dilation: _Ints = 1,
-    padding: _Ints = 0,
-    stride: _Ints = 1,
+    kernel_size: Ints,
+    dilation: Ints = 1,
+    padding: Ints = 0,
+    stride: Ints = 1,
     *,
     algorithm: str = "auto",
     workspace: int | None = None,
@@ -190,19 +178,19 @@ def unfold(
     """
     Planning.parse(algorithm, workspace, exact)
     rank = _rank(max(input.ndim - 2, 2), kernel_size, dilation, padding, stride)
-    _check_ndim("input", input, rank + 1, rank + 2)
-    kernel = _ints("kernel_size", kernel_size, rank, 1)
-    columns = im2col(input, kernel, **_window(rank, stride, padding, dilation), **_OPTIONS)
+    check_ndim("input", input, rank + 1, rank + 2)
+    kernel = ints("kernel_size", kernel_size, rank, 1)
+    columns = im2col(input, kernel, **window_options(rank, stride, padding, dilation), **_OPTIONS)
     return columns.reshape(*columns.shape[:-rank], math.prod(columns.shape[-rank:]))
 
 
 def fold(
     input: Array,
-    output_size: _Ints,
-    kernel_size: _Ints,
-    dilation: _Ints = 1,
-    padding: _Ints = 0,
-    stride: _Ints = 1,
+    output_size: Ints,
+    kernel_size: Ints,
+    dilation: Ints = 1,
+    padding: Ints = 0,
+    stride: Ints = 1,
     *,
     algorithm: str = "auto",
     workspace: int | None = None,
@@ -211,12 +199,12 @@ def fold(
     """`torch.nn.functional.fold`, in any rank: the length of the options, or 2 if all are ints."""
     Planning.parse(algorithm, workspace, exact)
     rank = _rank(2, output_size, kernel_size, dilation, padding, stride)
-    _check_ndim("input", input, 2, 3)
+    check_ndim("input", input, 2, 3)
     size, kernel = (
-        _ints("output_size", output_size, rank, 1),
-        _ints("kernel_size", kernel_size, rank, 1),
+        ints("output_size", output_size, rank, 1),
+        ints("kernel_size", kernel_size, rank, 1),
     )
-    window = _window(rank, stride, padding, dilation)
+    window = window_options(rank, stride, padding, dilation)
     grid = Window.parse(kernel, **window, padding_mode="zeros").over(size).out
     if input.shape[-1] != math.prod(grid):
         raise ValueError(

@@ -136,3 +136,27 @@ def test_errors(message):
 def test_importing_needs_no_other_library():
     code = "import sys, jaxconv.compat.torch; assert not {'torch', 'flax'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_pools(compare, seed):
+    rng, rank = np.random.default_rng(seed), seed % 3 + 1
+    kernel = tuple(map(int, rng.integers(2, 5, rank)))
+    padding = tuple(int(rng.integers(k // 2 + 1)) for k in kernel)
+    window = kernel, pick(rng, [None, ints(rng, 1, 3, rank), ints(rng, 2, 4, rank)]), padding
+    x = np.round(2 * random(rng, (*pick(rng, [(), (2,)]), 2, *rng.integers(7, 11, rank))))
+    ceil_mode, override = seed % 4 > 0, [5] * (rank > 1 and seed > 9)
+    compare(f"max_pool{rank}d", [x], *window, ints(rng, 1, 2, rank), ceil_mode)
+    compare(f"avg_pool{rank}d", [x], *window, ceil_mode, seed % 2 > 0, *override)
+
+
+def test_ceil_mode_keeps_a_window_larger_than_the_input():
+    x = np.float32([[1, 5, 3]])
+    assert ours.max_pool1d(x, 4, ceil_mode=True).tolist() == [[5]]
+    assert ours.avg_pool1d(x, 4, ceil_mode=True).tolist() == [[3]]
+    with pytest.raises(ValueError, match="no room for a window"):
+        ours.max_pool1d(x, 4)
+    with pytest.raises(ValueError, match="at most half of kernel_size"):
+        ours.max_pool1d(x, 3, padding=2)
+    with pytest.raises(ValueError, match="return_indices"):
+        ours.max_pool1d(x, 3, return_indices=True)

@@ -27,7 +27,7 @@ def swap(
     workspace: int | None = None,
     exact: bool = True,
 ) -> "Swapped[_Args, _Result]":
-    """Returns `fn` with every XLA convolution in it computed by jaxconv.
+    """Returns `fn` with every XLA convolution and pooling in it computed by jaxconv.
 
     >>> import jax, jax.numpy as jnp, jaxconv
     >>> def model(kernel, x):
@@ -75,7 +75,7 @@ class Swapped(Generic[_Args, _Result]):
         return state.carry_across(self._interceptor.call, _run, inputs, _from_numpy)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """Lists each XLA convolution in a call, with its source, and its plan or why it is left.
+        """Lists a call's convolutions and poolings: their source, and plan or why they are left.
 
         `jax.ShapeDtypeStruct`s may stand for arrays. The call is only traced, so no state changes.
         """

@@ -1,4 +1,4 @@
-"""Finds the convolutions of a running function, those in its inner programs included."""
+"""Finds a running function's convolutions and poolings, those in inner programs included."""
 
 import copy
 import dataclasses
@@ -10,10 +10,8 @@ from typing import Any
 import jax
 from jax.extend import core, linear_util, source_info_util
 
-from jaxconv.compat._swap.replacement import Replacer, Site
+from jaxconv.compat._swap.replacement import TARGETS, Replacer, Site
 from jaxconv.compat._swap.trace import intercepting, wrap
-
-_CONVOLUTION = jax.lax.conv_general_dilated_p
 
 # Primitives that run their inner programs as ordinary JAX code. Others, such as a Pallas kernel,
 # give theirs a meaning of their own.
@@ -35,7 +33,7 @@ _METHODS = (
 
 @dataclasses.dataclass(frozen=True)
 class Interceptor:
-    """Hands every convolution to `replacer`. Two with the same options are equal."""
+    """Hands every convolution and pooling to `replacer`. Two with the same options are equal."""
 
     replacer: Replacer
     exhaustive: bool = False  # Whether to visit each use of an inner program, and at once.
@@ -51,8 +49,8 @@ class Interceptor:
             return fn(*args, **kwargs)
 
     def _bind(self, primitive: core.Primitive, args: Any, params: dict[str, Any]) -> Any:
-        site = Site(list(map(jax.typeof, args)), params, source_info_util.current())
-        if primitive is not _CONVOLUTION:
+        site = Site(primitive, list(map(jax.typeof, args)), params, source_info_util.current())
+        if primitive not in TARGETS:
             return primitive.bind(*args, **self._params(primitive, site))
         ours = self._replacement(site)
         return primitive.bind(*args, **params) if ours is None else ours(*args)
@@ -116,9 +114,9 @@ class Interceptor:
     def _equation(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         source = eqn.source_info.replace(name_stack=names)
-        site = Site([v.aval for v in eqn.invars], eqn.params, source)
+        site = Site(eqn.primitive, [v.aval for v in eqn.invars], eqn.params, source)
         with eqn.ctx.manager, source_info_util.set_name_stack(names):
-            if eqn.primitive is _CONVOLUTION:
+            if eqn.primitive in TARGETS:
                 if (ours := self._replacement(site)) is None:
                     return eqn
                 (call,) = jax.make_jaxpr(ours)(*site.types).eqns

@@ -1,4 +1,4 @@
-"""What takes the place of one XLA convolution, and the warning where nothing can."""
+"""What takes the place of one XLA convolution or pooling, and the warning where nothing can."""
 
 import dataclasses
 import functools
@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
-from jax.extend import source_info_util
+from jax.extend import core, source_info_util
 
 from jaxconv._ops.arguments import Planning
 from jaxconv._spec import dtypes
+from jaxconv.compat._swap import pooling
 from jaxconv.compat.lax import conv_general_dilated
+
+TARGETS = {lax.conv_general_dilated_p, *pooling.NAMES}
 
 # A user knows a layer by the line that calls it, not by the line in its library.
 _LIBRARIES = ("jax", "jaxconv", "flax", "equinox", "haiku", "keras", "functools", "contextlib")
@@ -23,6 +26,7 @@ _LIBRARIES = ("jax", "jaxconv", "flax", "equinox", "haiku", "keras", "functools"
 class Site(NamedTuple):
     """One use of a primitive."""
 
+    primitive: core.Primitive
     types: list[Any]
     params: dict[str, Any]
     source: source_info_util.SourceInfo
@@ -51,7 +55,16 @@ class Replacer:
     _warned: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
     def replace(self, site: Site) -> Callable[..., Array] | None:
-        """One `jit` call on the two operands, or None if jaxconv cannot compute it."""
+        """One `jit` call on the operands, or None if jaxconv cannot compute it."""
+        if site.primitive not in pooling.NAMES:
+            return self._convolution(site)
+        try:
+            return pooling.replacement(site.primitive, site.types, site.params)
+        except (TypeError, ValueError) as error:
+            self.leave(site, _reason(error))
+            return None
+
+    def _convolution(self, site: Site) -> Callable[..., Array] | None:
         result, _ = lax.conv_general_dilated_p.abstract_eval(*site.types, **site.params)
         options = site.params | vars(self.planning)
         options["out_sharding"] = result.sharding if result.sharding.mesh.explicit_axes else None
@@ -65,7 +78,7 @@ class Replacer:
         try:
             (call,) = jax.make_jaxpr(ours)(*site.types).eqns
         except (TypeError, ValueError) as error:
-            self.leave(site, str(error).splitlines()[0].rstrip("."))
+            self.leave(site, _reason(error))
             return None
         if any(eqn.primitive is lax.conv_general_dilated_p for eqn in call.params["jaxpr"].eqns):
             self.leave(site, "only batch axes may be symbolic")  # `compat.lax` handed it back.
@@ -73,12 +86,18 @@ class Replacer:
         return ours
 
     def leave(self, site: Site, reason: str) -> None:
+        if site.primitive in pooling.NAMES:  # No option of `swap` bears on it. `explain` lists it.
+            return
         message = (
             f"jaxconv.swap left the convolution of {site.operands} at {site.line} to XLA: {reason}."
         )
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)
+
+
+def _reason(error: Exception) -> str:
+    return str(error).splitlines()[0].rstrip(".")
 
 
 @functools.partial(jax.jit, static_argnums=0)

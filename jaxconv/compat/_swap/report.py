@@ -14,38 +14,52 @@ from jaxconv._ops.table import Table
 from jaxconv._planner.autotune import default_device
 from jaxconv._primitive import operation
 from jaxconv._spec.target import Target
+from jaxconv.compat._swap import pooling
 from jaxconv.compat._swap.replacement import Replacer, Site
 
 
 @dataclasses.dataclass(frozen=True)
-class Convolution:
+class Layer:
     source: str
     scope: str  # The names that Flax and `jax.named_scope` give.
     operands: str
     plan: Explanation | None = None
     left_because: str | None = None
+    pooling: str | None = None  # Its kind, if it is no convolution.
 
     def cells(self) -> list[str]:
         if self.left_because:
             outcome = f"left to XLA: {self.left_because}"
+        elif self.pooling:
+            by_lax = Target(default_device().platform).pools_fast
+            outcome = "as in lax" if by_lax else "gradient with no scatter"
         elif self.plan:
             outcome = ", ".join(f"{step.name}: {step.lowering}" for step in self.plan.steps)
         else:
             outcome = "nothing to compute"
-        return [self.source, self.scope, self.operands, outcome]
+        return [
+            self.source,
+            self.scope,
+            self.operands,
+            f"{self.pooling}: {outcome}" if self.pooling else outcome,
+        ]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report(Table):
-    """The XLA convolutions of one call, in order. Its fields may change between releases."""
+    """The convolutions and poolings of one call, in order. Fields may change between releases."""
 
-    convolutions: tuple[Convolution, ...]
+    layers: tuple[Layer, ...]
+
+    @property
+    def convolutions(self) -> tuple[Layer, ...]:
+        return tuple(layer for layer in self.layers if not layer.pooling)
 
     def _rows(self) -> list[list[str]]:
-        if not self.convolutions:
-            return [["no XLA convolution was found, so swap changes nothing"]]
-        rows = [["source", "scope", "operands", "plan"], *(c.cells() for c in self.convolutions)]
-        scoped = any(c.scope for c in self.convolutions)
+        if not self.layers:
+            return [["no XLA convolution was found, and no pooling, so swap changes nothing"]]
+        rows = [["source", "scope", "operands", "plan"], *(c.cells() for c in self.layers)]
+        scoped = any(c.scope for c in self.layers)
         return rows if scoped else [[row[0], *row[2:]] for row in rows]
 
 
@@ -53,7 +67,7 @@ class Report(Table):
 class Recorder(Replacer):
     """Decides as `Replacer` does, and notes each decision."""
 
-    found: list[Convolution] = dataclasses.field(default_factory=list, compare=False)
+    found: list[Layer] = dataclasses.field(default_factory=list, compare=False)
 
     def replace(self, site: Site) -> Callable[..., Array] | None:
         if (ours := super().replace(site)) is not None:
@@ -64,8 +78,8 @@ class Recorder(Replacer):
         self._note(site, left_because=reason)
 
     def _note(self, site: Site, **outcome: Any) -> None:
-        scope = str(site.source.name_stack)
-        self.found.append(Convolution(site.line, scope, site.operands, **outcome))
+        scope, kind = str(site.source.name_stack), pooling.NAMES.get(site.primitive)
+        self.found.append(Layer(site.line, scope, site.operands, **outcome, pooling=kind))
 
 
 def _plans(jaxpr: Any) -> Iterator[Explanation]:

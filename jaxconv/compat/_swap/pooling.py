@@ -1,0 +1,73 @@
+"""lax's pooling primitives as ours."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.extend import core
+
+from jaxconv._ops import pool
+from jaxconv._primitive.operation import parts_per_axis
+from jaxconv._spec import dtypes
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.sizes import is_symbolic
+
+NAMES = {
+    lax.reduce_window_max_p: "max pool",
+    lax.reduce_window_sum_p: "sum pool",
+    lax.select_and_scatter_add_p: "max pool's transpose",
+}
+
+
+def replacement(
+    primitive: core.Primitive, types: Sequence[Any], params: dict[str, Any]
+) -> Callable[..., Array]:
+    """One `jit` call on the operands. Raises `ValueError` with the reason where there is none."""
+    image, ones = types[-1], (1,) * types[-1].ndim
+    if dtypes.kind(image.dtype) != dtypes.FLOAT or any(a.weak_type for a in types):
+        raise ValueError("it is not of a strong floating type")
+    if params.get("select_prim", lax.ge_p) is not lax.ge_p:
+        raise ValueError("it is of a minimum")
+    if max(params.get("base_dilation", ones), default=1) > 1:
+        raise ValueError("its input is dilated")
+    window = (params["window_dimensions"], params["window_strides"])
+    fields = (*window, params.get("window_dilation", ones), *zip(*params["padding"]))
+    axes = list(map(Axis, image.shape, *fields))
+    # Axes before the first window are the batch, and those after the last are the channels.
+    active = [i for i, a in enumerate(axes) if (a.kernel, a.stride, a.low, a.high) != (1, 1, 0, 0)]
+    if not active:
+        raise ValueError("it has no window")
+    first, stop = active[0], active[-1] + 1
+    if any(
+        is_symbolic(n) for a in axes[first:] for n in (a.size, a.kernel, a.stride, a.low, a.high)
+    ):
+        raise ValueError("only batch axes may be symbolic")
+    if 0 in image.shape:
+        raise ValueError("it is empty")
+    if any(n > 1 for a in types for n in parts_per_axis(a)[first:]):
+        raise ValueError("an axis other than the batch is split over devices")
+    g = Geometry(tuple(axes[first:stop])).check()
+
+    def ours(*arrays: Array) -> Array:
+        with dtypes.enabled(image.dtype):
+            return jaxconv_pooling(primitive, g, first, *arrays)
+
+    return ours
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def jaxconv_pooling(primitive: core.Primitive, g: Geometry, first: int, *arrays: Array) -> Array:
+    stop = first + g.rank
+    channels = arrays[0].shape[stop:]
+    *dy, x = (a.reshape(*a.shape[:stop], math.prod(channels)) for a in arrays)
+    if dy:
+        result = pool.maximum_gradient(g, x, *dy)
+    elif primitive is lax.reduce_window_max_p:
+        result = pool.window_maximum(g, x)
+    else:
+        result = pool.window_sum(g, x).astype(x.dtype)
+    return result.reshape(*result.shape[:-1], *channels)

@@ -1,0 +1,226 @@
+"""`max_pool` and `avg_pool`, against NumPy loops and lax."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from jax import lax
+from jax.experimental import jet
+
+from jaxconv import avg_pool, max_pool
+from tests import reference
+from tests.cases import Case, pick, seeds
+from tests.helpers import (
+    assert_close,
+    cpu_mesh,
+    on_cpu,
+    planned_for,
+    random,
+    shaped,
+    with_gradients,
+)
+from tests.reference import Windows
+
+P = functools.partial
+OVERLAPPING = {"kernel_size": (3, 2), "stride": (2, 1), "padding": "SAME"}
+
+
+def max_by_loop(x, dx, dy, w):
+    """The result, its derivative along `dx`, and the gradient for `dy`."""
+    y, tangent = np.full(dy.shape, -np.inf), np.zeros(dy.shape)
+    winner, grad = np.full(dy.shape, -1), np.zeros(x.shape)
+    reads = list(w.reads())
+    for number, (window, _, pixel) in enumerate(reads):
+        better = (x[:, *pixel] > y[:, *window]) | (winner[:, *window] < 0)
+        y[:, *window] = np.where(better, x[:, *pixel], y[:, *window])
+        winner[:, *window] = np.where(better, number, winner[:, *window])
+    for number, (window, _, pixel) in enumerate(reads):
+        won = winner[:, *window] == number
+        tangent[:, *window] += won * dx[:, *pixel]
+        grad[:, *pixel] += won * dy[:, *window]
+    return y, tangent, grad
+
+
+def mean_by_loop(x, dx, dy, w, count_padding):
+    y, tangent, grad = np.zeros(dy.shape), np.zeros(dy.shape), np.zeros(x.shape)
+    counts = np.zeros((*w.out, 1))
+    for window, _, _ in w.reads():
+        counts[window] += 1
+    counts = np.full_like(counts, np.prod(w.kernel)) if count_padding else counts
+    for window, _, pixel in w.reads():
+        y[:, *window] += x[:, *pixel] / counts[window]
+        tangent[:, *window] += dx[:, *pixel] / counts[window]
+        grad[:, *pixel] += dy[:, *window] / counts[window]
+    return y, tangent, grad
+
+
+def check(rng, case, channels, dtype="float32"):
+    w, count_padding = case.windows, bool(rng.integers(2))
+    x, dx, dy = (case.values(rng, size, channels, dtype) for size in (w.size, w.size, w.out))
+    x = np.round(2 * x).astype(dtype)  # It has ties.
+    pools = [P(max_pool, **case.options), P(avg_pool, **case.options, count_padding=count_padding)]
+
+    @jax.jit
+    def run(x, dx, dy):
+        functions = [P(pool, kernel_size=w.kernel) for pool in pools]
+        return [(*jax.jvp(f, (x,), (dx,)), *jax.vjp(f, x)[1](dy)) for f in functions]
+
+    (y, *rest), means = run(*map(case.image, (x, dx, dy)))
+    wide = list(map(reference.widen, (x, dx, dy)))
+    expected, *others = map(case.image, max_by_loop(*wide, w))
+    np.testing.assert_array_equal(y, expected.astype(dtype), strict=True)
+    assert_close(rest, others, dtype=dtype)
+    assert_close(means, list(map(case.image, mean_by_loop(*wide, w, count_padding))), dtype=dtype)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@settings(max_examples=10)
+@given(seed=seeds)
+def test_values_and_derivatives(platform, seed):
+    rng = np.random.default_rng(seed)
+    case = Case.draw(rng, pick(rng, [1, 1, 2, 2, 3]))
+    # An accelerator's gradient is lax's, which sums narrow floats in their own type.
+    dtype = pick(rng, ["float32", "bfloat16"]) if platform == "cpu" else "float32"
+    with planned_for(platform), jax.numpy_dtype_promotion("strict"):
+        check(rng, case, pick(rng, [1, 3, 9, 9]), dtype)
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel", "stride", "channels"),
+    [((400,), (150,), (1,), 2), ((15, 14), (12, 11), (2, 3), 8), ((300,), (2,), (80,), 1)],
+)
+def test_windows_and_strides_too_large_to_unroll(rng, size, kernel, stride, channels):
+    rank = len(size)
+    w = Windows(size, kernel, stride, (1,) * rank, ((1, 0),) * rank, ("zeros",) * rank)
+    options = {"stride": stride, "padding": w.padding, "layout": "channels_last"}
+    check(rng, Case(w, (2,), options), channels)
+
+
+@pytest.mark.parametrize("channels", [2, 32])
+def test_as_lax_with_no_scatter_at_any_order(rng, optimized, channels):
+    def by_lax(x):
+        return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 2, 1), (1, 2, 1, 1), "SAME")
+
+    x, dy = np.round(random(rng, (3, 37, 26, channels))), random(rng, (3, 19, 26, channels))
+    ours = P(max_pool, **OVERLAPPING)
+    assert_close(with_gradients(ours)(x, dy), with_gradients(by_lax)(x, dy))
+
+    def curvature(pool, x):
+        return jax.grad(lambda x: (jax.grad(lambda x: (pool(x) ** 3).sum())(x) ** 2).sum())(x)
+
+    x = random(rng, x.shape)  # lax's forward mode breaks ties otherwise than its gradient.
+    assert_close(jax.jit(P(curvature, ours))(x), jax.jit(P(curvature, by_lax))(x))
+    lowered = jax.jit(P(curvature, ours)).trace(x).lower(lowering_platforms=("cpu",))
+    assert "stablehlo.select_and_scatter" not in lowered.as_text()
+    assert "stablehlo.scatter" not in lowered.as_text()
+
+
+def test_an_accelerator_keeps_the_pooling_of_lax():
+    step = with_gradients(P(max_pool, **OVERLAPPING))
+    traced = step.trace(shaped(2, 9, 8, 16), shaped(2, 5, 8, 16))
+    for platform in ("cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert text.count("stablehlo.reduce_window") >= text.count('select_and_scatter"') == 1
+
+
+@on_cpu
+@pytest.mark.parametrize("channels", [1, 8])
+def test_a_nan_wins_and_padding_never_does(optimized, channels):
+    def tiled(*values):
+        return np.tile(np.float32(values)[:, None], (1, channels))
+
+    x = tiled(-np.inf, -np.inf, 5, np.nan, np.nan, 9, 1, 2)
+    step = with_gradients(P(max_pool, kernel_size=(3,), padding=[(4, 0)]))
+    y, dx = step(x, tiled(np.nan, 1, 2, 3))
+    np.testing.assert_array_equal(y, tiled(-np.inf, -np.inf, np.nan, 9))
+    np.testing.assert_array_equal(dx, tiled(1, 0, 0, 2, 0, 3, 0, 0))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int32", "float8_e4m3fn"])
+@pytest.mark.parametrize("channels", [1, 8])
+def test_other_dtypes(rng, strict, dtype, channels):
+    x = random(rng, (7, channels), dtype)
+    windows = [x[:1], x[1:3], x[3:5], x[5:]]
+    expected = np.stack([w.astype(float).max(0) for w in windows]).astype(dtype)
+    np.testing.assert_array_equal(max_pool(x, (2,), padding=[(1, 0)]), expected, strict=True)
+    if "float" not in dtype:
+        expected = np.stack([w.mean(0) for w in windows])
+        assert_close(avg_pool(x, (2,), padding=[(1, 0)], count_padding=False), expected)
+
+
+@on_cpu
+def test_narrow_floats_are_summed_wide():
+    x = jnp.full((1000, 1), 300, "float16")
+    assert avg_pool(x, (1000,))[0, 0] == 300
+    peak = jnp.zeros((999, 1), "bfloat16").at[499].set(1)
+    assert jax.grad(lambda x: max_pool(x, (500,), stride=1).sum())(peak)[499, 0] == 500
+
+
+@pytest.mark.parametrize("pool", [max_pool, avg_pool])
+def test_transformations(rng, pool):
+    f, x, dx = P(pool, **OVERLAPPING), *random(rng, (2, 3, 5, 4, 2))
+    assert_close(jax.vmap(f, 1, 0)(x.swapaxes(0, 1)), f(x))
+    assert_close(jax.jit(jax.jacrev(f))(x[0]), jax.jit(jax.jacfwd(f))(x[0]))
+    gradient = jax.grad(lambda x: (f(x) ** 2).sum())
+    assert_close(jax.jit(jax.vmap(gradient))(x), gradient(x))
+    assert_close(jax.jit(jax.grad(jax.checkpoint(lambda x: (f(x) ** 2).sum())))(x), gradient(x))
+    assert_close(jet.jet(f, (x,), ([dx],)), jax.jvp(f, (x,), (dx,)))
+    assert with_gradients(f)(x[:0], f(x)[:0])[1].shape == (0, 5, 4, 2)
+    (batch,) = jax.export.symbolic_shape("b")
+    assert_close(jax.export.export(jax.jit(gradient))(shaped(batch, 5, 4, 2)).call(x), gradient(x))
+
+
+@on_cpu
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+def test_a_sharded_batch_stays_sharded(rng, axis_type, layout):
+    def loss(x):
+        y = max_pool(x, **OVERLAPPING, layout=layout)
+        return (avg_pool(y, (2, 2), layout=layout) ** 2).sum()
+
+    x, mesh = random(rng, (8, 8, 7, 8)), cpu_mesh({"b": 4}, axis_type)
+    expected, split = jax.jit(jax.grad(loss))(x), jax.NamedSharding(mesh, jax.P("b"))
+    explicit = axis_type is jax.sharding.AxisType.Explicit
+    with jax.set_mesh(mesh) if explicit else contextlib.nullcontext():
+        x = jax.device_put(x, split)
+        step = jax.jit(jax.grad(loss)).lower(x).compile()
+        assert "all-gather" not in step.as_text()
+        assert_close(step(x), expected)
+
+
+@on_cpu
+@pytest.mark.parametrize("pool", [max_pool, avg_pool])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": (3, 3), "stride": 2, "padding": "SAME"},
+        {"kernel_size": (3, 3), "stride": 2, "padding": "SAME", "layout": "channels_first"},
+        {"kernel_size": (7, 7), "stride": 1, "padding": "SAME"},
+        {"kernel_size": (5, 5), "stride": 1, "padding": "SAME", "layout": "channels_first"},
+        {"kernel_size": (13, 13), "stride": 1, "padding": "SAME"},
+        {"kernel_size": (3, 3), "stride": 1, "padding": "SAME", "padding_mode": "reflect"},
+    ],
+    ids=["plain", "channels_first", "7x7", "5x5_channels_first", "large", "reflect"],
+)
+def test_memory_is_bounded(pool, options):
+    f, x = P(pool, **options), shaped(32, 128, 128, 128)
+    compiled = with_gradients(f).lower(x, jax.eval_shape(f, x)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 3 * 4 * x.size + 64e6
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    [
+        ("has no order", P(max_pool, np.ones((4, 1), "complex64"), (2,))),
+        (r"Write \(2,\)", P(max_pool, np.ones((4, 1)), 2)),
+        ("no room for a window", P(avg_pool, np.ones((4, 1)), (5,))),
+        ("count_padding must be", P(avg_pool, np.ones((4, 1)), (2,), count_padding="no")),
+    ],
+)
+def test_errors(message, call):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
