@@ -28,5 +28,6 @@ class Lowering:
     partitioned_by_xla: bool = False  # If not, it runs on each shard of the batch apart.
     # The rewrites that it asks for.
     drops_taps: Callable[[Task], bool] = lambda p: True
+    slices_channels: bool = False  # Whether its copies shrink with the channels, not the batch.
     one_group_at_a_time: Callable[[Task], bool] = lambda p: False
     mirrored: Callable[[Task], bool] = lambda p: False

@@ -1,6 +1,16 @@
 """Every lowering, by the name that `algorithm` takes."""
 
-from jaxconv._lowerings import depthwise, grouped, im2col, planar, polyphase, reshape, winograd, xla
+from jaxconv._lowerings import (
+    depthwise,
+    fft,
+    grouped,
+    im2col,
+    planar,
+    polyphase,
+    reshape,
+    winograd,
+    xla,
+)
 
 LOWERINGS = {
     "im2col": im2col.LOWERING,
@@ -10,5 +20,6 @@ LOWERINGS = {
     "planar": planar.LOWERING,
     "polyphase": polyphase.LOWERING,
     "winograd": winograd.LOWERING,
+    "fft": fft.LOWERING,
     "xla": xla.LOWERING,
 }

@@ -68,10 +68,11 @@ def conv(
             name of a lowering, such as `"im2col"` or `"xla"`. `explain` shows what runs.
         workspace: The most bytes of columns to hold at once. One window's are always allowed.
         exact: Whether each result must be a sum of the products in its own window, and nothing
-            else. `False` lets `"auto"` and `"autotune"` use Winograd's algorithm at the default
-            precision. That is faster on wide layers, but mixes neighbouring windows, so a causal
-            layer sees traces of the future. On an accelerator it also lets `"autotune"` add
-            weights of zero, which can spread a NaN. Naming a lowering overrides this.
+            else. `False` lets `"auto"` and `"autotune"` use Winograd's algorithm and the FFT at
+            the default precision. They are faster on wide layers and large kernels, but mix
+            neighbouring windows, so a causal layer sees traces of the future. On an accelerator
+            it also lets `"autotune"` add weights of zero, which can spread a NaN. Naming a
+            lowering overrides this.
         custom_vjp: Whether to differentiate through `jax.custom_vjp`. Pass `False` for `jax.jvp`
             and `jax.linear_transpose`, which JAX refuses on such a function, and under
             `grad(vmap(...))`, where it builds one kernel gradient per example. The gradients are

@@ -67,6 +67,17 @@ class Step:
         }
 
 
+def _annotated(p: Problem, batch: Shape, target: Target) -> Plan:
+    """The plan, whose reason also tells what `exact` rules out."""
+    chosen = plan(p, batch, target)
+    if p.exact and p.algorithm == "auto":
+        inexact = plan(p.replace(exact=False), batch, target)
+        if not inexact.exact:
+            hint = f"{inexact.lowering!r} should be faster, with exact=False"
+            return chosen.replace(reason=f"{chosen.reason}; {hint}")
+    return chosen
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation(Table):
     """The three passes of one convolution. Prints as a table, in a terminal or a notebook."""
@@ -79,7 +90,7 @@ class Explanation(Table):
         # A gradient has its operand's type, and takes a cotangent of the result's type.
         backward = p.replace(dtype=p.operand_dtype, operand_dtype=wider(p.operand_dtype, p.dtype))
         problems = [p, *(backward.replace(op=op) for op in PASSES if op is not p.op)]
-        return cls(tuple(Step.of(plan(each, batch, target)) for each in problems))
+        return cls(tuple(Step.of(_annotated(each, batch, target)) for each in problems))
 
     def _rows(self) -> list[list[str]]:
         body = [step.cells() for step in self.steps]

@@ -34,6 +34,8 @@ def worth_timing(name: str, p: Task) -> bool:
         return xla_suits(p)
     if name == "winograd":
         return common_rules.winograd_is_accurate(p)
+    if name == "fft":
+        return common_rules.fft_suits(p)
     if name == "polyphase":
         return (not p.geometry.unit_stride and p.result_role == "x") or p.geometry.inflated
     if name == "depthwise":

@@ -1,5 +1,6 @@
 """From a lowering to a plan: the shards, rewrites and schedule with which it computes a task."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -59,10 +60,12 @@ def fits(plan: Plan) -> bool:
 def _in_slices(form: Form, whole: Plan) -> Plan:
     """With the largest slices that fit, or else with the fewest copies."""
     tried = [whole]
-    for chain in _slicings(whole.task):
+    p = whole.task
+    by_channels = LOWERINGS[form.lowering].slices_channels and p.target.runs_in_turn
+    for chain in itertools.chain(_channel_slicings(p) if by_channels else (), _slicings(p)):
         if fits(tried[-1]):
             break
-        tried.append(_with_rewrites(form, whole.task, chain) or whole)
+        tried.append(_with_rewrites(form, p, chain) or whole)
     return min(tried, key=lambda plan: plan.copies)
 
 
@@ -72,10 +75,19 @@ def _slicings(p: Task) -> Iterator[tuple[rewrites.Rewrite, ...]]:
     for halvings in range(1, p.known_batch.bit_length()):
         yield (chain := (rewrites.SliceBatch(p, p.known_batch >> halvings),))
     if p.op in PASSES and p.geometry.extended() != p.geometry and p.target.runs_in_turn:
-        p, count = chain[0].inner if chain else p, p.groups if p.groups > 1 else p.channels
-        for parts in range(2, count + 1):
-            if count % parts == 0:
-                yield (*chain, rewrites.SliceChannels(p, parts))
+        for slices in _channel_slicings(chain[0].inner if chain else p):
+            yield (*chain, *slices)
+
+
+def _channel_slicings(p: Task) -> Iterator[tuple[rewrites.Rewrite, ...]]:
+    """Ever fewer groups, then ever fewer channels of one group."""
+    count = p.groups if p.groups > 1 else p.channels
+    for parts in range(2, count + 1):
+        if count % parts == 0:
+            yield (rewrites.SliceChannels(p, parts),)
+    if p.groups > 1:
+        apart = rewrites.SliceChannels(p, p.groups)
+        yield from ((apart, *slices) for slices in _channel_slicings(apart.inner))
 
 
 def _with_rewrites(form: Form, task: Task, chain: tuple[rewrites.Rewrite, ...]) -> Plan | None:

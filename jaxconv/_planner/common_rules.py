@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 from jax import lax
 
 from jaxconv._planner.rule import Rule
@@ -22,5 +23,19 @@ def winograd_is_accurate(p: Task) -> bool:
         and min(p.channels, p.features) >= 32
         # The error grows with the length of a sum over channels, and over taps that are not tiled.
         and max(p.channels, p.features) * math.prod(p.geometry.kernel[:-2]) <= 512
-        and p.precision in (lax.Precision.DEFAULT, (lax.Precision.DEFAULT,) * 2)
+        and _default_precision(p)
     )
+
+
+def fft_suits(p: Task) -> bool:
+    """It wins only for many taps. Before JAX 0.12, XLA all-gathers a batch to transform it."""
+    return (
+        p.geometry.taps >= 64
+        and (p.target.devices == 1 or jax.__version_info__ >= (0, 12))
+        and p.operand_dtype.itemsize >= 4
+        and _default_precision(p)
+    )
+
+
+def _default_precision(p: Task) -> bool:
+    return p.precision in (lax.Precision.DEFAULT, (lax.Precision.DEFAULT,) * 2)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jaxconv._arrays.gather import copies_runs
 from jaxconv._arrays.loops import UNROLL
 from jaxconv._arrays.overlap_add import terms_per_pixel
+from jaxconv._arrays.schedule import positions_in
 from jaxconv._planner.plan import Plan
 from jaxconv._planner.rewrites import Mirror, SliceChannels
 from jaxconv._spec.problem import ROLES, Op, Task
@@ -55,6 +56,16 @@ def tiles_and_gemm(plan: Plan) -> float:
     count, rows, depth, width = plan.schedule.gemm or ()
     transformed = plan.schedule.blocks.count * count * depth * (0.7 * rows + 1.7 * width)
     return _with_gemms(plan, transformed + 2 * _result(plan.innermost))
+
+
+def transforms(plan: Plan) -> float:
+    """The FFT of each frame and filter, and the products of their spectra."""
+    p, blocks = plan.innermost, plan.schedule.blocks
+    count, rows, depth, width = plan.schedule.gemm or ()
+    frames, points = blocks.count * positions_in(blocks), count // p.groups
+    planes = frames * (p.channels + p.features) + 2 * p.group_channels * p.features
+    transforming = planes * points * (4 + 2 * p.geometry.rank)
+    return _total(plan, _CALL + transforming + 0.4 * blocks.count * count * rows * depth * width)
 
 
 def loop_over_taps(plan: Plan) -> float:

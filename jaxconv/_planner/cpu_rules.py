@@ -82,6 +82,8 @@ def _worth_timing(name: str, p: Task) -> bool:
         return p.op is Op.INPUT_GRAD and not p.geometry.unit_stride and p.group_channels > 1
     if name == "winograd":
         return common_rules.winograd_is_accurate(p)
+    if name == "fft":
+        return common_rules.fft_suits(p)
     if name in ("depthwise", "grouped"):
         return p.groups > 1 or (name == "grouped" and p.op is not Op.KERNEL_GRAD)
     return not _wide_depthwise(p) and (name != "planar" or _onto_few_channels(p))
@@ -93,7 +95,11 @@ TABLE = Table(
         common_rules.PATCHES,
         common_rules.HOLES,
         common_rules.SPLIT_IMAGES,
-        Rule("depthwise", "one channel per group leaves no GEMM", _wide_depthwise),
+        Rule(
+            "depthwise",
+            "one channel per group leaves no GEMM",
+            lambda p: _wide_depthwise(p) and (p.exact or not common_rules.fft_suits(p)),
+        ),
         Rule("reshape", "a 1x1 layer is one GEMM", _wide_pointwise),
         Rule("reshape", "one small window is one GEMM, with no call to a library", _small_window),
         Rule(
@@ -113,6 +119,12 @@ TABLE = Table(
             "it saves more products than its transforms cost",
             common_rules.winograd_is_accurate,
             cpu_costs.tiles_and_gemm,
+        ),
+        Rule(
+            "fft",
+            "its time hardly grows with the number of taps",
+            common_rules.fft_suits,
+            cpu_costs.transforms,
         ),
         Rule(
             "planar",

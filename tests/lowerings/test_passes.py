@@ -90,7 +90,7 @@ DTYPES = ["float16", "bfloat16", "float64", "complex64", "int8"]
 
 @pytest.mark.parametrize(
     ("algorithm", "dtype"),
-    [(a, d) for a in LOWERINGS for d in DTYPES if (a, d) != ("winograd", "int8")],
+    [(a, d) for a in LOWERINGS for d in DTYPES if LOWERINGS[a].exact or d != "int8"],
 )
 @settings(max_examples=1)
 @given(seed=seeds)

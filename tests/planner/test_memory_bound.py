@@ -77,7 +77,12 @@ def resample(x, kernel):
 
 
 CONV, SAME = jaxconv.conv, P(jaxconv.conv, padding="SAME")
+FFT = P(SAME, algorithm="fft")
 CLIFFS = {
+    "spectra of a large image": (FFT, (1, 4096, 4096, 1), (65, 65, 1, 1)),
+    "spectra of long filters": (P(FFT, groups=512), (1, 16384, 512), (16384, 1, 512)),
+    "spectra of many filters": (FFT, (2, 64, 64, 256), (9, 9, 256, 256)),
+    "spectra under vmap": (jax.vmap(FFT), (64, 1, 512, 512, 1), (64, 33, 33, 1, 1)),
     "filter bank": (P(CONV, groups=2, stride=128), (4, 160000, 2), (512, 1, 1024)),
     "patches per colour": (P(CONV, groups=3, stride=16), (4, 224, 224, 3), (16, 16, 1, 768)),
     "skipped rows": (

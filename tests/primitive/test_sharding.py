@@ -47,8 +47,11 @@ def test_training_step(rng, algorithm, kind):
     mesh = cpu_mesh({"data": 4}, AxisType.Auto if kind == "auto" else AxisType.Explicit)
     if kind == "shard_map":
         ours = jax.shard_map(ours, mesh=mesh, in_specs=BY_BATCH, out_specs=P("data"))
-    _, (dx, _) = check(training_step(ours), training_step(theirs), *operands(rng, shapes), mesh)
-    assert dx.sharding.shard_shape(dx.shape)[0] == 2
+    # There the rules avoid the FFT, as the docs say.
+    gathers = algorithm == "fft" and kind != "shard_map" and jax.__version_info__ < (0, 12)
+    steps = training_step(ours), training_step(theirs)
+    _, (dx, _) = check(*steps, *operands(rng, shapes), mesh, gathers=gathers)
+    assert gathers or dx.sharding.shard_shape(dx.shape)[0] == 2
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
