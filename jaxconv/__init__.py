@@ -6,6 +6,7 @@ from jaxconv._ops.deform import deform_conv
 from jaxconv._ops.explain import explain
 from jaxconv._ops.patches import col2im, im2col
 from jaxconv._ops.pool import avg_pool, max_pool
+from jaxconv._ops.quantized import quantized_conv
 from jaxconv._ops.sharded import sharded_conv, sharded_conv_transpose
 from jaxconv._ops.streaming import causal_conv_step
 from jaxconv._spec.version import __version__ as __version__
@@ -23,6 +24,7 @@ __all__ = [
     "explain",
     "im2col",
     "max_pool",
+    "quantized_conv",
     "sharded_conv",
     "sharded_conv_transpose",
     "swap",

@@ -14,6 +14,7 @@ class NodeCase(NamedTuple):
     attributes: dict
     inputs: list  # None for an optional input that is left out
     outputs: list
+    rtol: float
 
 
 def node_cases(*ops):
@@ -30,5 +31,5 @@ def node_cases(*ops):
             inputs, outputs = case.data_sets[0]
             given = iter(inputs)
             inputs = [next(given) if name else None for name in first.input]
-            cases.append(NodeCase(case.name, first.op_type, attributes, inputs, outputs))
+            cases.append(NodeCase(case.name, first.op_type, attributes, inputs, outputs, case.rtol))
     return cases

@@ -52,6 +52,7 @@ def test_only_the_registry_and_the_rules_know_a_lowering():
         quoted = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
         # The public function and its operation are also called "im2col".
         quoted -= {"im2col"} if path.as_posix() in ("__init__.py", "_spec/problem.py") else set()
+        quoted -= {"fft"} if path.as_posix() == "compat/signal.py" else set()  # SciPy's method
         return (imported | quoted) & (LOWERINGS.keys() - {own})
 
     for name in files_where(names_one):
