@@ -1,4 +1,4 @@
-"""Times a training step of whole Flax networks, plain and under `jaxconv.swap`."""
+"""Times a training step of whole Flax networks, plain and under `swap`, and in PyTorch."""
 
 import argparse
 import functools
@@ -27,8 +27,18 @@ def random_variables(model, x):
     return jax.tree.map_with_path(fill, jax.eval_shape(model.init, jax.random.key(0), x))
 
 
+def torch_steps(model, params, x):
+    """One for each of PyTorch's memory formats, if it is there."""
+    if not (torch := contenders.pytorch()):
+        return {}
+    from benchmarks.torch_model import TorchModel
+
+    formats = torch.contiguous_format, torch.channels_last
+    return {f: TorchModel(model.network, params, f).training_step(x) for f in formats}
+
+
 def measure(model, shape, algorithm="auto", rounds=5):
-    """Milliseconds per step and seconds to trace and compile, each as `{library: time}`."""
+    """Milliseconds per step, seconds to compile and megabytes of temporaries, each by library."""
     x = jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
     state = random_variables(model, x)
     params = state.pop("params")
@@ -38,23 +48,39 @@ def measure(model, shape, algorithm="auto", rounds=5):
         return jnp.mean(y**2), (y, state)
 
     swap = functools.partial(jaxconv.swap, loss, algorithm=algorithm)
-    calls, compiling = {}, {}
+    calls, compiling, megabytes = {}, {}, {}
     for name, f in {"lax": loss, "jaxconv": swap(), "exact=False": swap(exact=False)}.items():
         jax.clear_caches()
         start = time.perf_counter()
         step = jax.jit(jax.grad(f, has_aux=True)).lower(params, state, x).compile()
         compiling[name] = time.perf_counter() - start
+        megabytes[name] = step.memory_analysis().temp_size_in_bytes / 1e6
         calls[name] = functools.partial(step, params, state, x)
     # Rounding can flip a ReLU or a max pool, which moves gradients by far more than it moves y.
-    results = {name: call() for name, call in calls.items()}
+    results, peers = {name: call() for name, call in calls.items()}, torch_steps(model, params, x)
     outputs = {name: y for name, (_, (y, _)) in results.items()}
+    outputs |= {name: call() for name, call in peers.items()}
     timing.check_agreement("outputs", outputs, 10 * timing.float32_tolerance())
     flat = {
         name: np.concatenate([np.ravel(a) for a in jax.tree.leaves(grads)])
         for name, (grads, _) in results.items()
     }
     timing.check_agreement("gradients", flat, 0.1)
-    return timing.race(calls, rounds), compiling
+    ms = timing.race(calls | peers, rounds)
+    if peers:
+        ms["PyTorch"] = min([ms.pop(name) for name in peers])
+    return ms, compiling, megabytes
+
+
+def row(ms, seconds, megabytes):
+    """By column: the figure for the default, then the one for `exact=False`."""
+    ours = ("jaxconv", "exact=False")
+    peers = {"vs Flax": "lax", "vs PyTorch": "PyTorch"}
+    cells = {"swap, ms": [ms[name] for name in ours]}
+    cells |= {c: [ms[peer] / ms[name] for name in ours] for c, peer in peers.items() if peer in ms}
+    cells["temporaries, over Flax's"] = [megabytes[name] / megabytes["lax"] for name in ours]
+    cells["compile time, over Flax's"] = [seconds[name] / seconds["lax"] for name in ours]
+    return cells
 
 
 def main(argv=None):
@@ -68,13 +94,16 @@ def main(argv=None):
     if not names:
         parser.error(f"none of {', '.join(NETWORKS)} matches {args.filter!r}")
 
-    rows = [["network", "swap, ms", "speed-up", "exact=False", "compile: plain, s", "swap, s"]]
+    rows = {}
     for name in tqdm(names, unit="network"):
         model, shape = NETWORKS[name]
-        ms, seconds = measure(model, (args.batch, *shape), args.algorithm, args.rounds)
-        speedups = (ms["lax"] / ms[ours] for ours in ("jaxconv", "exact=False"))
-        rows.append([name, ms["jaxconv"], *speedups, seconds["lax"], seconds["jaxconv"]])
-    timing.show(rows)
+        rows[name] = row(*measure(model, (args.batch, *shape), args.algorithm, args.rounds))
+    columns = list(rows[names[0]])
+    means = {c: np.exp(np.log([each[c] for each in rows.values()]).mean(0)) for c in columns}
+    rows["geometric mean"] = means
+    body = [[name, *(timing.beside(*each[c]) for c in columns)] for name, each in rows.items()]
+    timing.show([["network", *columns], *body])
+    print("\nIn brackets: with exact=False.")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import json
 import re
 from unittest import mock
 
-import flax.linen as nn
 import numpy as np
 import pytest
 import skimage.data
@@ -17,6 +16,7 @@ from benchmarks import (
     filters,
     h100,
     layers,
+    models,
     networks,
     odd,
     patches,
@@ -89,10 +89,16 @@ def test_odd_layers_are_listed_worst_first_and_can_be_saved(tmp_path, capsys):
     assert (len(rows), mean[0].strip()) == (3, "geometric mean")
 
 
-def test_network_benchmark():
-    model = nn.Sequential([nn.Conv(4, (3, 2)), nn.BatchNorm(False), nn.ConvTranspose(2, (2, 2), 2)])
-    milliseconds, compiling = networks.measure(model, (2, 6, 5, 3), rounds=1)
-    assert list(milliseconds) == list(compiling) == ["lax", "jaxconv", "exact=False"]
+def test_network_benchmark(monkeypatch, capsys):
+    def network(net, x):
+        x = net.max_pool(net.relu(models.conv_norm(net, x, 4, 3)), 3, 2, 1)
+        return net.dense(net.layer_norm(net.up(x, 5)), 2)
+
+    monkeypatch.setattr(networks, "NETWORKS", {"small": (models.FlaxModel(network), (6, 5, 3))})
+    networks.main(["--rounds=1", "--batch=2"])
+    printed = capsys.readouterr().out
+    assert "| small " in printed and "vs Flax" in printed
+    assert ("vs PyTorch" in printed) == bool(contenders.pytorch())
 
 
 @pytest.mark.parametrize("wrong", [1.01, np.nan])
