@@ -8,13 +8,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxconv._arrays.loops import materialize
 from jaxconv._arrays.schedule import Schedule
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner.repacking import Repack
 from jaxconv._planner.rewrites import Rewrite
 from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Task
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec.problem import PASSES, ROLES, Op, Task
+from jaxconv._spec.sizes import MIB, Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,21 @@ class Plan:
             return jnp.zeros(self.task.result_shape, self.task.dtype)
         if not dtypes.are_bytes(*(a.dtype for a in operands)):
             operands = tuple(a.astype(self.task.operand_dtype) for a in operands)
-        return self._run_from(0, LOWERINGS[self.lowering].computes, *operands)
+        run = functools.partial(self._run_from, 0, LOWERINGS[self.lowering].computes, *operands)
+        return materialize(run, self.task.target) if self._is_one_step else run()
+
+    @property
+    def _is_one_step(self) -> bool:
+        """Whether to keep XLA from spreading its parts over the user's program.
+
+        A CPU's schedule starts each part as early as it can. Every layer's buffer of zeros,
+        reversed kernel and columns for the gradient would then be held from the forward pass on.
+        """
+        p = self.task
+        if p.op not in PASSES or not p.target.runs_in_turn:
+            return False
+        has_parts = p.op is not Op.FORWARD or self.schedule.workspace + self.copies > 0
+        return has_parts and max(map(p.nbytes, ROLES[p.op])) >= MIB // 2
 
     def _run_from(self, depth: int, computes: Any, *operands: Array) -> Array:
         if depth < len(self.rewrites):

@@ -148,3 +148,18 @@ def test_winograd_keeps_to_its_workspace_under_a_wide_dilation(dilation):
     f = P(SAME, algorithm="winograd", dilation=dilation, workspace=2**22)
     compiled = jax.jit(f).lower(shaped(2, 200, 200, 64), shaped(3, 3, 64, 64)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes <= 4 * 2**22
+
+
+def test_a_deep_network_holds_the_parts_of_one_layer_at_a_time():
+    def temporaries(depth):
+        def loss(kernels, x):
+            for kernel in kernels:
+                x = jnp.tanh(SAME(x, kernel, algorithm="im2col"))
+            return x.sum()
+
+        step = jax.jit(jax.grad(loss)).lower([shaped(3, 3, 64, 64)] * depth, x).compile()
+        return step.memory_analysis().temp_size_in_bytes
+
+    x = shaped(4, 28, 28, 64)
+    # A further layer costs its activations, and not its columns, which are 9 times as large.
+    assert temporaries(6) - temporaries(3) <= 3 * 2 * x.size * 4
