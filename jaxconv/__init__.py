@@ -8,13 +8,15 @@ from jaxconv._ops.patches import col2im, im2col
 from jaxconv._ops.pool import avg_pool, max_pool
 from jaxconv._ops.quantized import quantized_conv
 from jaxconv._ops.sharded import sharded_conv, sharded_conv_transpose
-from jaxconv._ops.streaming import causal_conv_step
+from jaxconv._ops.streaming import causal_conv_step, causal_conv_transpose_step
+from jaxconv._ops.tiles import map_tiles
 from jaxconv._spec.version import __version__ as __version__
 from jaxconv.compat._swap import swap
 
 __all__ = [
     "avg_pool",
     "causal_conv_step",
+    "causal_conv_transpose_step",
     "col2im",
     "compat",
     "conv",
@@ -23,6 +25,7 @@ __all__ = [
     "deform_conv",
     "explain",
     "im2col",
+    "map_tiles",
     "max_pool",
     "quantized_conv",
     "sharded_conv",

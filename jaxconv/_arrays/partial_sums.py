@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._arrays.blocks import Blocks
+from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import gather_windows, take_pixels
 from jaxconv._arrays.loops import repeat
 from jaxconv._arrays.schedule import Schedule, fit, wide_bytes, workspace
@@ -24,9 +24,17 @@ _BLOCKS_PER_STEP = 7
 
 
 def kernel_grad(
-    x: Array, dy: Array, multiply: Callable[[Array, Array], Array], p: Task, blocks: Blocks
+    x: Array,
+    dy: Array,
+    multiply: Callable[[Array, Array], Array],
+    p: Task,
+    blocks: Blocks,
+    keep: Callable[[Block], Array] | None = None,
 ) -> Array:
-    """Sums `multiply(columns, rows)`, of `(*positions, taps, C)` and `(*positions, 1, O)`."""
+    """Sums `multiply(columns, rows)`, of `(*positions, taps, C)` and `(*positions, 1, O)`.
+
+    Where `keep(block)`, of `(*positions, taps)`, is false, a tap reads zero.
+    """
     g = p.geometry
     steps = ceil_div(blocks.count, _BLOCKS_PER_STEP)
     per_step = ceil_div(blocks.count, steps)
@@ -34,6 +42,8 @@ def kernel_grad(
     def products(number: Array) -> Array:
         block = blocks.block(jnp.minimum(number, blocks.count - 1))
         columns = gather_windows(x, g, block).reshape(*block.size, g.taps, -1)
+        if keep:
+            columns = jnp.where(keep(block)[..., None], columns, jnp.zeros((), x.dtype))
         rows = take_pixels(dy, block.coordinates(), None)[..., None, :]
         terms = block.zero_repeats(
             multiply(columns.astype(p.accumulator), rows.astype(p.accumulator))

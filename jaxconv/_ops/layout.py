@@ -40,6 +40,9 @@ class Layout:
         """The inverse of `split`."""
         return (*batch, channels, *size) if self.channels_first else (*batch, *size, channels)
 
+    def first_spatial_axis(self, ndim: int) -> int:
+        return ndim - self.rank - (not self.channels_first)
+
     def split_kernel(self, shape: Shape) -> tuple[Shape, int, int]:
         """The spatial shape, channels per group and features of a kernel."""
         if len(shape) < 3 or 0 in (shape[2:] if self.channels_first else shape[:-2]):

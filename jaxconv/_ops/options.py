@@ -21,7 +21,7 @@ _MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 _NUMPY_MODES = {"constant": "zeros", "edge": "replicate", "wrap": "circular"}
 
 
-def _is_sequence(value: Any) -> bool:
+def is_sequence(value: Any) -> bool:
     if isinstance(value, np.ndarray | jax.Array):
         return value.ndim > 0
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
@@ -31,7 +31,7 @@ def integer(name: str, value: Any, least: int, limit: int = INDEX_LIMIT) -> int:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be static, but is traced. List it in jit's static_argnames.")
     dtype = np.dtype(getattr(value, "dtype", type(value)))
-    if dtype.kind not in "iu" or _is_sequence(value):
+    if dtype.kind not in "iu" or is_sequence(value):
         raise TypeError(f"{name} must be an integer, got {value!r}.")
     if not least <= operator.index(value) < limit:
         raise ValueError(f"{name} must be from {least} to {limit - 1}, got {value}.")
@@ -48,7 +48,7 @@ def choice(name: str, value: Any, allowed: Iterable[str]) -> str:
 
 
 def _each_axis(name: str, value: Any, rank: int) -> list[Any]:
-    if not _is_sequence(value):
+    if not is_sequence(value):
         return [value] * rank
     if len(value) != rank:
         raise ValueError(f"{name} must have one entry per spatial axis ({rank}), got {value!r}.")
@@ -61,7 +61,7 @@ def per_axis(name: str, value: Any, rank: int, least: int) -> Shape:
 
 def sizes(name: str, value: Any, rank: int | None = None, least: int = 1) -> Shape:
     """A spatial shape. It must be a sequence, since its length may be what gives the rank."""
-    if not _is_sequence(value):
+    if not is_sequence(value):
         raise TypeError(
             f"{name} must be a sequence with one size per spatial axis, got {value!r}. "
             f"Write ({value},) for a signal or ({value}, {value}) for an image."
@@ -74,14 +74,18 @@ def sizes(name: str, value: Any, rank: int | None = None, least: int = 1) -> Sha
 def _padding(value: Any, extents: Shape) -> tuple[str | Shape, ...]:
     """Per axis a pair, or a name under which the output has `ceil(size / stride)` positions."""
     rank = len(extents)
-    two = _is_sequence(value) and len(value) == 2
-    if rank == 1 and two and not any(_is_sequence(v) or isinstance(v, str) for v in value):
+    two = is_sequence(value) and len(value) == 2
+    if rank == 1 and two and not any(is_sequence(v) or isinstance(v, str) for v in value):
         raise ValueError(
             f"padding must have one entry per spatial axis (1), got {value!r}. "
             f"For a (low, high) pair, write [({value[0]}, {value[1]})]."
         )
-    entries = _each_axis("padding", value, rank)
-    if any(_is_sequence(entry) and len(entry) != 2 for entry in entries):
+    return axis_paddings(value, extents)
+
+
+def axis_paddings(value: Any, extents: Shape) -> tuple[str | Shape, ...]:
+    entries = _each_axis("padding", value, len(extents))
+    if any(is_sequence(entry) and len(entry) != 2 for entry in entries):
         raise ValueError(f"padding takes an int or a (low, high) pair per axis, got {value!r}.")
     return tuple(map(_axis_padding, entries, extents))
 
@@ -95,7 +99,7 @@ def _axis_padding(entry: Any, span: int) -> str | Shape:
 
 def padding_pairs(value: Any, rank: int) -> tuple[Shape, ...]:
     """Explicit padding in lax's stricter form."""
-    if not _is_sequence(value) or len(value) != rank or not all(map(_is_sequence, value)):
+    if not is_sequence(value) or len(value) != rank or not all(map(is_sequence, value)):
         raise ValueError(
             f"padding must be a (low, high) pair per spatial axis ({rank}), got {value!r}."
         )

@@ -1,6 +1,7 @@
-"""Causal convolution of a signal that arrives in chunks."""
+"""Causal convolution, and its transpose, of a signal that arrives in chunks."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,13 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._arrays.padding import pad_zeros
-from jaxconv._ops.arguments import Compute, as_array, forward_problem
+from jaxconv._ops import packed
+from jaxconv._ops.arguments import Compute, as_array, forward_problem, transposed_problem
+from jaxconv._ops.chunks import Chunk
 from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
-from jaxconv._ops.options import PerAxis, per_axis
-from jaxconv._spec.problem import Problem
+from jaxconv._ops.options import Padding, PerAxis
+from jaxconv._spec.problem import Op, Problem
 
 
 def causal_conv_step(
@@ -21,7 +24,10 @@ def causal_conv_step(
     kernel: ArrayLike,
     state: ArrayLike | None = None,
     *,
+    stride: PerAxis = 1,
+    padding: Padding = "SAME",
     dilation: PerAxis = 1,
+    segment_ids: ArrayLike | None = None,
     groups: int = 1,
     layout: str = "channels_last",
     precision: PrecisionLike = None,
@@ -42,58 +48,113 @@ def causal_conv_step(
     >>> print(y[:, 0], state[:, 0])
     [12.] [4. 5.]
 
-    However the signal is cut, the results join up to `conv(signal, kernel, padding="CAUSAL")`.
+    The first spatial axis is time, on which a window covers `span = (k - 1) * dilation + 1` steps.
+    However the signal is cut, the results join up to `conv` with time padded by
+    `(span - stride, 0)`. At stride 1 that is `padding="CAUSAL"`.
 
     Args:
-        x: `(*batch, T, C)`, or channels first `(*batch, C, T)`, for any number of steps `T`.
-        kernel: `(k, C/groups, O)`, or channels first `(O, C/groups, k)`.
-        state: The last `(k - 1) * dilation` inputs, oldest first, laid out like `x`. `None`
-            means zeros.
+        x: `(*batch, T, *S, C)`, or channels first `(*batch, C, T, *S)`. `T` is any multiple of the
+            stride, 0 included.
+        kernel: `(k, *K, C/groups, O)`, or channels first `(O, C/groups, k, *K)`.
+        state: The last `span - stride` inputs, oldest first, laid out like `x`. `None` means zeros.
+        stride: An int for time alone, or one per axis. On time it is at most `span`.
+        padding: As for `conv`, but for the axes `S` alone.
+        dilation: An int for time alone, or one per axis.
+        segment_ids: Integers of shape `(*batch, T)`, at stride 1. A tap reads zero across a change
+            of id, and the state returned is zero before the last change. The first segment
+            continues `state`.
 
     The other options are those of `conv`, `custom_vjp=False` for forward mode included.
 
     Returns:
-        The `T` outputs, and the state for the next call.
+        The `T / stride` outputs, and the state for the next call.
     """
     x, kernel = as_array("x", x), as_array("kernel", kernel)
-    if kernel.ndim != 3:
-        raise ValueError(f"kernel must have one spatial axis, so three axes, got {kernel.shape}.")
-    axes = Layout.parse(layout, 1)
-    batch, (steps,), channels = axes.split("x", x.shape)
-    (taps,), _, _ = axes.split_kernel(kernel.shape)
-    history = (taps - 1) * per_axis("dilation", dilation, 1, 1)[0]
-    expected = axes.join(batch, (history,), channels)
-    past = None if state is None else as_array("state", state)
-    if past is not None and past.shape != expected:
-        raise ValueError(
-            f"state must hold the last (k - 1) * dilation = {history} inputs, in shape "
-            f"{expected}, got {past.shape}."
-        )
-    dtype = x.dtype if past is None else jnp.result_type(x, past)
-    joined = jax.ShapeDtypeStruct(axes.join(batch, (history + steps,), channels), dtype)
-    # An empty chunk has no room for a window, so it gets one step of padding, dropped below.
-    window = (1, [(0, int(steps == 0))], dilation, "zeros")
+    chunk = Chunk.parse("x", x, kernel, (stride, padding, dilation), layout)
+    chunk.require_whole_strides()
+    history = chunk.span - chunk.stride
+    state = chunk.checked_state(state, history, "(k - 1) * dilation + 1 - stride")
+    ids = None if segment_ids is None else chunk.checked_ids(segment_ids)
+    joined, known = chunk.joined(state, least=chunk.stride)
     compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
-    problem, _ = forward_problem(joined, kernel, window, layout, compute)
-    return _step(problem, axes, bool(custom_vjp), x, kernel, past)
+    p, axes = forward_problem(joined, kernel, chunk.window(history - known, 0), layout, compute)
+    return _step(p, axes, history, bool(custom_vjp), x, kernel, state, ids)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _step(
-    p: Problem, axes: Layout, custom_vjp: bool, x: Array, kernel: Array, state: Array | None
+def causal_conv_transpose_step(
+    y: ArrayLike,
+    kernel: ArrayLike,
+    state: ArrayLike | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "SAME",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str = "channels_last",
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    algorithm: str = "auto",
+    workspace: int | None = None,
+    exact: bool = True,
+    custom_vjp: bool = True,
 ) -> tuple[Array, Array]:
-    time = x.ndim - (1 if axes.channels_first else 2)
-    if state is None:
-        joined = pad_zeros(x, [(p.geometry.span[0] - 1, 0)], time)
-    else:
-        joined = jnp.concatenate([state, x], time)
-    g, steps, read = p.geometry, x.shape[time], joined
-    if steps == 0:
-        read = jnp.zeros_like(joined)  # No window reads the state, so no gradient may see it.
-    if steps == 1:
+    """Upsamples the next chunk of a signal, as a decoder does, given the inputs before it.
+
+    >>> import jax.numpy as jnp, jaxconv
+    >>> code, kernel = jnp.array([[1.0], [2.0], [4.0]]), jnp.ones((4, 1, 1))
+    >>> x, state = jaxconv.causal_conv_transpose_step(code[:2], kernel, stride=2)
+    >>> print(x[:, 0], state[:, 0])
+    [1. 1. 3. 3.] [2.]
+    >>> x, state = jaxconv.causal_conv_transpose_step(code[2:], kernel, state, stride=2)
+    >>> print(x[:, 0], state[:, 0])
+    [6. 6.] [4.]
+
+    However the signal is cut, the results join up to `conv_transpose` with time padded by
+    `(0, span - stride)`, where `span = (k - 1) * dilation + 1`.
+
+    Args:
+        y: `(*batch, T, *S, O)`, or channels first `(*batch, O, T, *S)`, for any `T`, 0 included.
+        kernel: The forward convolution's, as for `conv_transpose`.
+        state: The last `(span - 1) // stride` inputs, oldest first, laid out like `y`. `None` means
+            zeros.
+
+    The other options are those of `causal_conv_step`, `custom_vjp=False` for forward mode included.
+
+    Returns:
+        The `T * stride` outputs, and the state for the next call.
+    """
+    y, kernel = as_array("y", y), as_array("kernel", kernel)
+    chunk = Chunk.parse("y", y, kernel, (stride, padding, dilation), layout)
+    # Keeping inputs, not the partial sums that overhang the chunk, rounds each result only once.
+    history = (chunk.span - 1) // chunk.stride
+    state = chunk.checked_state(state, history, "(k - 1) * dilation // stride")
+    joined, known = chunk.joined(state, least=1)
+    window = chunk.window(known * chunk.stride, chunk.span - chunk.stride)
+    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
+    p, axes = transposed_problem(joined, kernel, (None, 0), window, layout, compute)
+    return _step(p, axes, history, bool(custom_vjp), y, kernel, state, None)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _step(
+    p: Problem, axes: Layout, history: int, custom_vjp: bool, *arrays: Any
+) -> tuple[Array, Array]:
+    chunk, kernel, state, ids = arrays
+    time, window = axes.first_spatial_axis(chunk.ndim), p.geometry.axes[0]
+    joined = chunk if state is None else jnp.concatenate([state, chunk], time)
+    kept = lax.slice_in_dim(joined, max(joined.shape[time] - history, 0), None, axis=time)
+    kept = pad_zeros(kept, [(history - kept.shape[time], 0)], time)
+
+    if chunk.shape[time] == 0:
+        # One window of zeros gives the result its type, and lets no gradient see the state.
+        steps = window.size if p.op is Op.FORWARD else 1
+        zeros = pad_zeros(chunk.astype(joined.dtype), [(steps, 0)], time)
+        result = run_pass(p, axes, custom_vjp, zeros, kernel)
+        return lax.slice_in_dim(result, 0, 0, axis=time), kept
+    if ids is not None:
+        return packed.step(p, axes, custom_vjp, joined, kernel, ids, kept)
+    if p.op is Op.FORWARD and window.size == window.span and window.low == 0:
         # A single window is a strided slice, which saves the gather.
-        read = lax.slice_in_dim(joined, 0, None, g.dilation[0], time)
-        p = p.replace(geometry=g.map(lambda a: a.replace(size=a.kernel, dilation=1)))
-    y = run_pass(p, axes, custom_vjp, read, kernel)
-    state = lax.slice_in_dim(joined, steps, None, axis=time)
-    return lax.slice_in_dim(y, 0, steps, axis=time), state
+        joined = lax.slice_in_dim(joined, 0, None, window.dilation, time)
+        p = packed.on_one_window(p, window.kernel)
+    return run_pass(p, axes, custom_vjp, joined, kernel), kept

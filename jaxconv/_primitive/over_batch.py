@@ -51,6 +51,8 @@ class Blockwise:
     # the derivative of a piecewise linear function of one operand.
     adjoint: Callable[..., Sequence[Array]] | None = None
     slope: Callable[[Array, Array], Array] | None = None
+    # Or `compute` is linear in each of its last two operands, and has `transposed(place)`.
+    bilinear: bool = False
 
     def derived(self, compute: Any, change: Callable[[Mapped], Mapped], **rest: Any) -> "Blockwise":
         axes = tuple(map(change, self.axes))
@@ -155,6 +157,9 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, function: Blockw
         tangent = ad.instantiate_zeros(tangents[-1])
         return _bind(function, *operands), [_along(function, operands, tangent)]
     places = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+    if function.bilinear:
+        terms = (_bind(function, *_substituted(operands, [i], [tangents[i]]))[0] for i in places)
+        return _bind(function, *operands), [functools.reduce(jnp.add, terms)]
     linear = function.derived(
         _Tangent(function.compute, places),
         lambda m: Mapped((*m.operands, *(m.operands[i] for i in places)), m.results),
@@ -178,8 +183,10 @@ def _transpose(cts: Sequence[Any], *operands: Any, function: Blockwise) -> list[
     types = [operands[i].aval for i in places]
     depths = (sum(axis.operands[i] for axis in function.axes) for i in places)
     cells = tuple(Cell(a.shape[depth:], a.dtype) for a, depth in zip(types, depths))
+    compute: Any = function.compute
+    adjoint = compute.transposed(*places) if function.bilinear else function.adjoint
     transposed = function.derived(
-        function.adjoint or _Transpose(function, places, cells),
+        adjoint or _Transpose(function, places, cells),
         lambda m: _transposed(m, places),
         results=cells,
         adjoint=function.adjoint and function.compute,

@@ -78,7 +78,17 @@ def resample(x, kernel):
 
 CONV, SAME = jaxconv.conv, P(jaxconv.conv, padding="SAME")
 FFT = P(SAME, algorithm="fft")
+
+
+def packed(x, kernel):
+    ids = (x[..., 0] > 0).astype("int32")
+    groups = x.shape[-1] // kernel.shape[-2]
+    return jaxconv.causal_conv_step(x, kernel, groups=groups, segment_ids=ids)[0]
+
+
 CLIFFS = {
+    "packed depthwise": (packed, (8, 4096, 512), (31, 1, 512)),
+    "packed dense": (packed, (8, 4096, 256), (31, 256, 256)),
     "spectra of a large image": (FFT, (1, 4096, 4096, 1), (65, 65, 1, 1)),
     "spectra of long filters": (P(FFT, groups=512), (1, 16384, 512), (16384, 1, 512)),
     "spectra of many filters": (FFT, (2, 64, 64, 256), (9, 9, 256, 256)),

@@ -39,12 +39,25 @@ def on_two_devices(f):
 
 
 X, KERNEL, Y = (2, 6, 3), (2, 3, 4), (2, 5, 4)
+IDS = np.array([[0, 0, 1, 0, 0, 0], [2, 1, 1, 1, 3, 3]])
 FIRST = [(2, 3, 6), (4, 3, 2)]
 FUNCTIONS = {
     "conv": (jaxconv.conv, [X, KERNEL]),
     "conv_transpose": (jaxconv.conv_transpose, [Y, KERNEL]),
     "conv_kernel_grad": (P(jaxconv.conv_kernel_grad, kernel_size=(2,)), [X, Y]),
     "causal_conv_step": (lambda *a: jaxconv.causal_conv_step(*a)[0], [X, KERNEL, (2, 1, 3)]),
+    "causal_conv_step.packed": (
+        lambda *a: jaxconv.causal_conv_step(*a, groups=3, segment_ids=IDS)[0],
+        [X, (2, 1, 3), (2, 1, 3)],
+    ),
+    "causal_conv_transpose_step": (
+        lambda *a: jaxconv.causal_conv_transpose_step(*a)[0],
+        [Y, KERNEL, (2, 1, 4)],
+    ),
+    "map_tiles": (
+        lambda x, k: jaxconv.map_tiles(lambda t: jaxconv.conv(t, k, padding="SAME"), x, (4,)),
+        [X, KERNEL],
+    ),
     "deform_conv": (jaxconv.deform_conv, [X, KERNEL, (2, 5, 2)]),
     "im2col": (lambda x, scale: jaxconv.im2col(x, (2,)) * scale, [X, (6,)]),
     "col2im": (lambda cols, scale: jaxconv.col2im(cols, (6,), (2,)) * scale, [Y, (2,)]),

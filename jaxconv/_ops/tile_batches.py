@@ -1,0 +1,107 @@
+"""Cuts a batch of tiles from an array, and adds their weighted results to another."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._arrays.padding import pad_zeros
+from jaxconv._ops.layout import Layout
+from jaxconv._spec.sizes import Shape, ceil_div
+from jaxconv._spec.tiling import Tiling
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Arrays have one batch axis. A `place` holds each tile's example, and its number per axis."""
+
+    axes: Layout
+    tilings: tuple[Tiling, ...]
+    batch_size: int
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(t.count for t in self.tilings)
+
+    def channels(self, a: Array | jax.ShapeDtypeStruct) -> int:
+        return self.axes.split("x", a.shape)[2]
+
+    def read(self, x: Array, place: Sequence[Array]) -> Array:
+        box = self.axes.join((1,), tuple(t.inside for t in self.tilings), self.channels(x))
+        numbers = lax.GatherDimensionNumbers(self._cell, (0,), self._indexed)
+        tiles = lax.gather(x, self._starts(place), numbers, box, mode="promise_in_bounds")
+        return self._pad(tiles, 1)
+
+    def add(self, total: Array, place: Sequence[Array], tiles: Array) -> Array:
+        # Unlike a dynamic update's, a scatter's transpose touches only the tile.
+        numbers = lax.ScatterDimensionNumbers(self._cell, (0,), self._indexed)
+        return lax.scatter_add(total, self._starts(place), tiles, numbers, mode="promise_in_bounds")
+
+    def weigh(self, tiles: Array, place: Sequence[Array], blend: str, counted: Array) -> Array:
+        """The share of each tile in the result. Tiles that are not `counted` have none."""
+        tiles, first = self._pad(tiles, -1), self.axes.first_spatial_axis(tiles.ndim)
+        dtype = np.dtype(bool) if blend == "crop" else jnp.finfo(tiles.dtype).dtype
+        keep, scale = lax.expand_dims(counted, range(1, tiles.ndim)), []
+        for axis, (t, i) in enumerate(zip(self.tilings, place[1:]), first):
+            row = jnp.minimum(i, jnp.maximum(t.first_regular, i - t.repeats))
+            weights = jnp.asarray(t.weights(blend), dtype)[row]
+            weights = lax.expand_dims(weights, sorted({*range(1, tiles.ndim)} - {axis}))
+            if blend == "crop":
+                keep &= weights
+            else:
+                scale.append(weights.astype(tiles.dtype))
+        # Selecting, not multiplying by zero, keeps a NaN in a cropped margin out of the result.
+        return jnp.where(keep, math.prod(scale, start=tiles), jnp.zeros((), tiles.dtype))
+
+    def of_result(self, shape: Shape) -> "Tiles":
+        """The tiles of the result, where `fn` returns an array of `shape`."""
+        tile = tuple(t.tile for t in self.tilings)
+        if len(shape) != len(tile) + 2 or shape[0] != self.batch_size:
+            raise ValueError(
+                "fn must keep the axis of tiles, the spatial axes and a channel axis, as in shape "
+                f"{self.axes.join((self.batch_size,), tile, 1)}, but returned {shape}."
+            )
+        size = self.axes.split("fn's result", shape)[1]
+        scaled = map(_scaled, range(len(tile)), self.tilings, size)
+        return dataclasses.replace(self, tilings=tuple(scaled))
+
+    @property
+    def _cell(self) -> Shape:
+        return tuple(range(1, self.axes.rank + 2))
+
+    @property
+    def _indexed(self) -> Shape:
+        first = self.axes.first_spatial_axis(self.axes.rank + 2)
+        return (0, *range(first, first + self.axes.rank))
+
+    def _starts(self, place: Sequence[Array]) -> Array:
+        starts = (jnp.minimum(i * t.step, t.last_start) for t, i in zip(self.tilings, place[1:]))
+        return jnp.stack([place[0], *starts], -1)
+
+    def _pad(self, tiles: Array, sign: int) -> Array:
+        amounts = [(0, sign * (t.tile - t.inside)) for t in self.tilings]
+        return pad_zeros(tiles, amounts, self.axes.first_spatial_axis(tiles.ndim))
+
+
+def _scaled(axis: int, t: Tiling, tile: int) -> Tiling:
+    if tile == 0 or (tile % t.tile and t.tile % tile):
+        raise ValueError(
+            f"fn turns a tile's {t.tile} pixels on spatial axis {axis} into {tile}, which is no "
+            f"whole scale. Return {t.tile}, as padding='SAME' does, or a multiple or divisor of it."
+        )
+    factor = max(t.tile // tile, 1)
+    if t.count > 1 and t.step % factor:
+        raise ValueError(
+            f"fn shrinks spatial axis {axis} by {factor}, so the overlap must be a multiple of "
+            f"that, such as {(t.tile - t.step) // factor * factor}, got {t.tile - t.step}."
+        )
+    if t.last_start % factor:
+        raise ValueError(
+            f"fn shrinks spatial axis {axis} by {factor}, so its size must be a multiple of that, "
+            f"got {t.size}. Pad x to {ceil_div(t.size, factor) * factor}."
+        )
+    return t.scaled(tile) if t.count > 1 else dataclasses.replace(t, step=t.tile).scaled(tile)

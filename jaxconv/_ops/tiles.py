@@ -1,0 +1,140 @@
+"""A model run over overlapping tiles, and the blend of its results."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxconv._arrays.loops import unravel
+from jaxconv._ops.arguments import as_array
+from jaxconv._ops.layout import Layout
+from jaxconv._ops.options import PerAxis, Sizes, choice, integer, per_axis, require_static, sizes
+from jaxconv._ops.tile_batches import Tiles
+from jaxconv._primitive.autodiff import vary
+from jaxconv._spec import dtypes
+from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec.tiling import BLENDS, Tiling
+
+
+def map_tiles(
+    fn: Callable[[Array], Array],
+    x: ArrayLike,
+    tile_size: Sizes,
+    *,
+    overlap: PerAxis = 0,
+    blend: str = "gaussian",
+    batch_size: int = 1,
+    layout: str = "channels_last",
+) -> Array:
+    """Runs `fn` over tiles of `x`, and blends the results into one array.
+
+    >>> import jax.numpy as jnp, jaxconv
+    >>> x, kernel = jnp.arange(2100).reshape(30, 35, 2), jnp.ones((3, 3, 2, 4), int)
+    >>> model = lambda tiles: jaxconv.conv(tiles, kernel, padding="SAME")
+    >>> y = jaxconv.map_tiles(model, x, (16, 16), overlap=2, blend="crop")
+    >>> bool((y == model(x)).all())
+    True
+
+    The last tile on an axis moves back to end with it, and an axis shorter than a tile is padded
+    with zeros at its end. `fn` is traced once, and runs in a loop that holds the result and one
+    batch of tiles. The gradient runs `fn` again, so it too holds one batch.
+
+    Args:
+        fn: Takes `(batch_size, *tile_size, C)`, or channels first `(batch_size, C, *tile_size)`,
+            and treats each tile on its own. It may change the channels, and scale each spatial
+            axis by a whole number or its inverse.
+        x: `(*batch, *S, C)`, or channels first `(*batch, C, *S)`.
+        tile_size: A sequence, with one size per spatial axis.
+        overlap: The pixels that neighbouring tiles share: an int, or one per axis.
+        blend: `"gaussian"` weighs a tile by a bell whose deviation is an eighth of its size, and
+            `"uniform"` takes the mean; both turn integers into floats. `"crop"` takes each pixel
+            from the tile where it lies deepest.
+        batch_size: How many tiles `fn` gets at once.
+        layout: `"channels_last"` or `"channels_first"`.
+
+    Returns:
+        An array laid out like `x`, with the channels and the scale of `fn`'s results.
+    """
+    x, tile = jnp.asarray(as_array("x", x)), sizes("tile_size", tile_size)
+    axes = Layout.parse(layout, len(tile))
+    batch, size, _ = axes.split("x", x.shape)
+    require_static(size)
+    shared = per_axis("overlap", overlap, len(tile), 0)
+    if any(o >= t for o, t in zip(shared, tile)):
+        raise ValueError(
+            f"overlap={overlap!r} must be less than tile_size={tile} on every axis, or the tiles "
+            f"would not advance. Half a tile is overlap={tuple(t // 2 for t in tile)}."
+        )
+    tilings = tuple(Tiling(n, t, t - o) for n, t, o in zip(size, tile, shared))
+    tiles = Tiles(axes, tilings, integer("batch_size", batch_size, 1))
+    # The lambda spares `fn` from being hashable. `jit` lets the loop reuse the first trace.
+    run = functools.partial(_run, jax.jit(lambda a: fn(a)), tiles, choice("blend", blend, BLENDS))
+    return _on_each_device(run, len(batch), x)
+
+
+def _run(fn: Any, source: Tiles, blend: str, x: Array) -> Array:
+    """`map_tiles` on one batch axis."""
+    grid, n = (x.shape[0], *source.counts), source.batch_size
+    count = math.prod(grid)
+
+    def places(first: Array) -> tuple[list[Array], Array]:
+        numbers = first + jnp.arange(n, dtype=np.int32)
+        place = unravel(jnp.minimum(numbers, count - 1), grid)  # The last batch repeats a tile.
+        return [jnp.broadcast_to(jnp.asarray(i, np.int32), (n,)) for i in place], numbers < count
+
+    cell = source.axes.join((n,), tuple(t.tile for t in source.tilings), source.channels(x))
+    like = jax.eval_shape(lambda x: fn(jnp.zeros_like(x, shape=cell)), x)
+    if not isinstance(like, jax.ShapeDtypeStruct):
+        raise TypeError(f"fn must return one array, got a {type(like).__name__}.")
+    result = source.of_result(like.shape)
+    dtype, summed = _types(like.dtype, blend)
+    shape = result.axes.join(grid[:1], tuple(t.size for t in result.tilings), result.channels(like))
+    total = vary(jnp.zeros(shape, summed), tuple(jax.typeof(like).manual_axis_type.varying))
+    if total.size == 0:
+        return total.astype(dtype)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def share(x: Array, first: Array) -> Array:
+        place, counted = places(first)
+        return result.weigh(fn(source.read(x, place)).astype(summed), place, blend, counted)
+
+    def step(i: Array, total: Array) -> Array:
+        first = i.astype(np.int32) * n
+        return result.add(total, places(first)[0], share(x, first))
+
+    return lax.fori_loop(0, ceil_div(count, n), step, total).astype(dtype)
+
+
+def _types(returned: np.dtype, blend: str) -> tuple[np.dtype, np.dtype]:
+    """The type of the result, and the one that it is summed in."""
+    if blend == "crop":
+        return returned, np.dtype("uint8") if returned == np.bool_ else returned
+    if dtypes.kind(returned) < dtypes.FLOAT:
+        returned = np.dtype("float64" if returned.itemsize == 8 else "float32")
+    return returned, dtypes.widened(returned)
+
+
+def _on_each_device(run: Callable[[Array], Array], batch_axes: int, x: Array) -> Array:
+    """`run` on the merged batch axes. Where their type splits them, each part runs its own loop."""
+    sharding = jax.typeof(x).sharding
+    if any(sharding.spec[batch_axes:]):
+        raise ValueError(
+            f"map_tiles needs each example whole on a device, but x is split as {sharding.spec}. "
+            "Split only its batch axes, or use sharded_conv."
+        )
+    for axis, names in enumerate(sharding.spec):
+        if names:
+            local = sharding.shard_shape(x.shape)[axis]
+            shape = (*x.shape[:axis], x.shape[axis] // local, local, *x.shape[axis + 1 :])
+            spec = jax.P(*sharding.spec[: axis + 1], None, *sharding.spec[axis + 1 :])
+            parts = x.reshape(shape, out_sharding=sharding.update(spec=spec))
+            each = jax.vmap(functools.partial(_on_each_device, run, batch_axes), axis, axis)
+            return lax.collapse(each(parts), axis, axis + 2)
+    y = run(x.reshape(math.prod(x.shape[:batch_axes]), *x.shape[batch_axes:]))
+    return y.reshape(*x.shape[:batch_axes], *y.shape[1:])

@@ -1,0 +1,171 @@
+"""With `segment_ids`, each segment is convolved as if it were alone."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxconv import causal_conv_step
+from tests import reference
+from tests.cases import pick
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    compiled_text,
+    cpu_mesh,
+    planned_for,
+    random,
+    with_gradients,
+)
+from tests.ops.test_streaming import causal, draw_operands, draw_stream
+
+P = functools.partial
+KERNELS = {"depthwise": (4, 1, 6), "dense": (4, 6, 6)}
+IDS = np.array([[3, 3, 3, 3, 3, 1, 3, 3, 0, 0, 0], [0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 0]])
+
+
+def by_segment(x, kernel, dy, ids, w, groups=1):
+    """`reference.passes` on each run of one id."""
+    y, dx, dk = (np.zeros_like(reference.widen(a)) for a in (dy, x, kernel))
+    for i, row in enumerate(ids):
+        for start, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(row)) + 1, len(row)]):
+            run, alone = np.s_[i : i + 1, start:stop], w._replace(size=(stop - start, *w.size[1:]))
+            y[run], dx[run], part = reference.passes(x[run], kernel, dy[run], alone, groups)
+            dk += part
+    return y, dx, dk
+
+
+def packed(x, kernel, ids=IDS, **options):
+    groups = x.shape[-1] // kernel.shape[-2]
+    return causal_conv_step(x, kernel, groups=groups, segment_ids=ids, **options)[0]
+
+
+def operands(rng, kind, dtype="float32"):
+    return [random(rng, shape, dtype) for shape in [(2, 11, 6), KERNELS[kind], (2, 11, 6)]]
+
+
+def expected(x, kernel, dy, ids=IDS, dilation=1):
+    w = causal(x.shape[1], len(kernel), dilation)
+    return by_segment(x, kernel, dy, ids, w, x.shape[-1] // kernel.shape[-2])
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_random_chunks_and_segments(strict, seed):
+    rng = np.random.default_rng(seed)
+    case, options = draw_stream(rng, 1 + (seed % 4 == 3), 17, 1)
+    channels = [(5, 1, 1)] if seed % 2 == 0 else [(1, 3, 2), (2, 2, 3), (2, 1, 7)]
+    x, kernel, dy, groups = draw_operands(rng, case, channels=channels)
+    ids = np.cumsum(rng.random((len(x), 17)) < pick(rng, [0.15, 0.5]), 1) % 2
+    cut, time = int(rng.integers(1, 17)), len(case.batch) + case.channels_first
+    step = P(causal_conv_step, groups=groups, **options)
+
+    def stream(x, kernel):
+        head, tail = jnp.split(x, [cut], time)
+        before, after = np.split(ids.reshape(*case.batch, 17), [cut], -1)
+        first, state = step(head, kernel, segment_ids=before)
+        continues = (before[..., -1] == after[..., 0]).reshape(
+            case.batch + (1,) * (kernel.ndim - 1)
+        )
+        rest, _ = step(tail, kernel, jnp.where(continues, state, 0), segment_ids=after)
+        return jnp.concatenate([first, rest], time)
+
+    actual = with_gradients(stream)(case.image(x), case.kernel(kernel), case.image(dy))
+    assert_close(actual, case.passes(by_segment(x, kernel, dy, ids, case.windows, groups)))
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+@pytest.mark.parametrize("options", [{}, {"algorithm": "fft"}, {"algorithm": "winograd"}])
+def test_no_nan_crosses_a_change_of_id(rng, kind, options):
+    x, kernel, dy = operands(rng, kind)
+    step = with_gradients(P(packed, **options))
+    clean = step(x, kernel, dy)
+    assert_close(clean, expected(x, kernel, dy))
+    poisoned = np.zeros((2, 11, 1), bool)
+    poisoned[0, 5] = poisoned[1, 1:10] = True
+    y, dx, _ = step(np.where(poisoned, np.nan, x), kernel, np.where(poisoned, np.inf, dy))
+    assert_same_bits(y, clean[0], ~poisoned)
+    assert_same_bits(dx, clean[1], ~poisoned)
+
+
+def test_the_state_is_zero_before_the_last_change(rng):
+    x, state = random(rng, (3, 2, 2)), random(rng, (3, 4, 2))
+    state[1] = np.nan
+    ids = np.array([[7, 7], [7, 8], [0, 0]])
+    _, actual = causal_conv_step(x, random(rng, (3, 2, 5)), state, dilation=2, segment_ids=ids)
+    joined = np.concatenate([state, x], 1)[:, -4:]
+    joined[1, :3] = 0
+    np.testing.assert_array_equal(actual, joined)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("groups", [1, 48])
+def test_many_taps_and_blocks(rng, platform, groups):
+    x, kernel, dy = (random(rng, s) for s in [(3, 90, 48), (37, 48 // groups, 48), (3, 90, 48)])
+    ids = np.cumsum(rng.random((3, 90)) < 0.03, 1)
+    with planned_for(platform):
+        actual = with_gradients(P(packed, ids=ids, dilation=2, workspace=2**19))(x, kernel, dy)
+    assert_close(actual, expected(x, kernel, dy, ids, 2))
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "complex64", "int8"])
+def test_dtypes(rng, strict, kind, dtype):
+    x, kernel, dy = operands(rng, kind, dtype)
+    if dtype == "int8":
+        y = packed(x, kernel, preferred_element_type="int32")
+        assert_close(y, expected(x, kernel, dy)[0])
+    else:
+        assert_close(with_gradients(packed)(x, kernel, dy), expected(x, kernel, dy), dtype=dtype)
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+def test_per_example_gradients_and_second_derivatives(rng, kind):
+    x, kernel, dy = operands(rng, kind)
+    each = jax.vmap(lambda x, ids, dy: with_gradients(P(packed, ids=ids))(x, kernel, dy)[2])
+    alone = [expected(x[i, None], kernel, dy[i, None], IDS[i, None])[2] for i in range(2)]
+    assert_close(each(x, IDS, dy), np.stack(alone))
+
+    # Each gradient is linear in the other operand.
+    x2, kernel2, _ = operands(rng, kind)
+    step = with_gradients(P(packed, custom_vjp=False))
+    _, (_, *slopes) = jax.jvp(lambda *a: step(*a, dy), (x, kernel), (x2, kernel2))
+    assert_close(slopes, expected(x2, kernel2, dy)[1:])
+    _, pull_back = jax.vjp(lambda dy: step(x, kernel, dy)[2], dy)
+    assert_close(pull_back(kernel2), expected(x, kernel2, dy)[0])
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+@pytest.mark.parametrize("how", ["Auto", "Explicit", "shard_map"])
+def test_a_sharded_batch(rng, kind, how):
+    x, kernel, dy = operands(rng, kind)
+    mesh, split = (
+        cpu_mesh({"b": 2}, getattr(jax.sharding.AxisType, how.replace("shard_map", "Auto"))),
+        jax.P("b"),
+    )
+    f = packed
+    if how == "shard_map":
+        f = jax.shard_map(f, in_specs=(split, jax.P(), split), out_specs=split)
+
+    def step(x, kernel, dy, ids):
+        return with_gradients(lambda *a: f(*a, ids))(x, kernel, dy)
+
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put((x, kernel, dy, IDS), (split, jax.P(), split, split))
+        assert "all-gather" not in compiled_text(step, *arrays)
+        assert_close(jax.jit(step)(*arrays), expected(x, kernel, dy))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"ids": IDS[0]}, ValueError, r"in shape \(2, 11\), got \(11,\)"),
+        ({"ids": IDS * 1.0}, TypeError, "must be integers"),
+        ({"stride": 11, "dilation": 4}, ValueError, "need stride=1"),
+    ],
+)
+def test_errors(rng, options, error, message):
+    with pytest.raises(error, match=message):
+        packed(*operands(rng, "dense")[:2], **options)

@@ -1,0 +1,204 @@
+"""`map_tiles` against a NumPy loop over the tiles, and against a model on the whole input."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxconv import conv, map_tiles
+from tests.cases import pick
+from tests.helpers import (
+    assert_close,
+    compiled_text,
+    cpu_mesh,
+    on_cpu,
+    random,
+    shaped,
+    with_gradients,
+)
+
+P = functools.partial
+BLENDS = ["gaussian", "uniform", "crop"]
+
+
+def by_loop(fn, x, tile, overlap, blend, scales):
+    """One example, channels last. Its weights are whole volumes, not one row per axis."""
+    size, rank = np.array(x.shape[:-1]), len(tile)
+    x = np.pad(x, [*((0, max(t - n, 0)) for n, t in zip(size, tile)), (0, 0)])
+    starts = [[*range(0, n - t, t - o), n - t] for n, t, o in zip(x.shape, tile, overlap)]
+    results, weights, depths = [], [], []
+    for start in itertools.product(*starts):
+        y = fn(x[tuple(slice(i, i + t) for i, t in zip(start, tile))][None])[0]
+        around = [
+            (round(i * s), round((n - i - t) * s))
+            for i, n, t, s in zip(start, x.shape, tile, scales)
+        ]
+        at, length = np.indices(y.shape[:-1]), np.reshape(y.shape[:-1], (-1, *[1] * rank))
+        bell = np.exp(-32 * (((at - (length - 1) / 2) / length) ** 2).sum(0))
+        results.append(np.pad(y, [*around, (0, 0)]))
+        weights.append(np.pad(bell if blend == "gaussian" else np.ones_like(bell), around))
+        depths.append(np.pad(np.minimum(at, length - 1 - at).sum(0) + 1, around))
+    weights = np.array(weights)
+    if blend == "crop":
+        weights = np.moveaxis(np.eye(len(results))[np.argmax(depths, 0)], -1, 0)
+    blended = (np.array(results) * (weights / weights.sum(0))[..., None]).sum(0)
+    return blended[tuple(slice(int(np.ceil(n * s))) for n, s in zip(size, scales))]
+
+
+def rescale(tiles, scales, mix):
+    """Linear, and dependent on where in its tile a pixel lies. It takes NumPy's arrays too."""
+    for axis, scale in enumerate(scales, 1):
+        tiles = tiles.cumsum(axis)
+        index = (np.arange(round(tiles.shape[axis] * scale)) / scale).astype(int)
+        tiles = tiles.take(index, axis)
+    return tiles @ mix
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_tilings(strict, seed):
+    rng = np.random.default_rng(seed)
+    rank, blend, first = pick(rng, [1, 1, 2, 2, 3]), BLENDS[seed % 3], seed % 2
+    scales = [pick(rng, [1, 1, 1, 2, 3, 0.5]) for _ in range(rank)]
+    unit = np.where(np.less(scales, 1), 2, 1)
+    tile = rng.integers(2, [9, 6, 4][rank - 1], rank)
+    size, overlap = rng.integers(1, [60, 14, 6][rank - 1], rank) * unit, rng.integers(tile) * unit
+    tile, batch, n = tile * unit, pick(rng, [(), (1,), (3,), (2, 2)]), pick(rng, [1, 2, 5])
+    x, fn = random(rng, (*batch, *size, 2)), P(rescale, scales=scales, mix=random(rng, (2, 3)))
+
+    def on_tiles(tiles):
+        tiles = jnp.moveaxis(tiles, 1, -1) if first else tiles
+        assert tiles.shape == (n, *tile, 2)
+        return jnp.moveaxis(fn(tiles), -1, 1) if first else fn(tiles)
+
+    def tiled(x):
+        options = {"overlap": overlap, "blend": blend, "batch_size": n}
+        if not first:
+            return map_tiles(on_tiles, x, tile, **options)
+        x = jnp.moveaxis(x, -1, len(batch))
+        y = map_tiles(on_tiles, x, tile, layout="channels_first", **options)
+        return jnp.moveaxis(y, len(batch), -1)
+
+    def loop(x):
+        examples = x.astype(np.float64).reshape(-1, *size, 2)
+        y = np.array([by_loop(fn, each, tile, overlap, blend, scales) for each in examples])
+        return y.reshape(*batch, *y.shape[1:])
+
+    expected, other = loop(x), random(rng, x.shape)
+    y, dx = with_gradients(tiled)(x, dy := random(rng, expected.shape))
+    assert_close(y, expected)
+    products = loop(other) * dy  # The gradient is the adjoint.
+    assert abs((np.asarray(dx) * other).sum() - products.sum()) < 1e-5 * np.abs(products).sum()
+
+
+def network(kernels, x):
+    for kernel in kernels:
+        x = jnp.tanh(conv(x, kernel / 4, padding="SAME"))
+    return x
+
+
+def cropped(kernels, x):
+    return map_tiles(P(network, kernels), x, (9, 10), overlap=(4, 6), blend="crop", batch_size=4)
+
+
+@pytest.fixture
+def problem(rng):
+    kernels = [random(rng, (3, 5, 2, 4)), random(rng, (3, 2, 4, 3))]
+    return kernels, random(rng, (4, 23, 17, 2)), random(rng, (4, 23, 17, 3))
+
+
+def test_cropping_gives_the_whole_result_and_its_gradients(problem):
+    assert_close(with_gradients(cropped)(*problem), with_gradients(network)(*problem))
+
+
+@pytest.mark.parametrize("how", ["vmap", "Explicit", "shard_map"])
+def test_a_mapped_or_sharded_batch(problem, how):
+    expected, split = with_gradients(network)(*problem), jax.P("b")
+    f = {
+        "vmap": jax.vmap(cropped, (None, 0)),
+        "shard_map": jax.shard_map(cropped, in_specs=(jax.P(), split), out_specs=split),
+    }.get(how, cropped)
+    with jax.set_mesh(cpu_mesh({"b": 2})):
+        arrays = jax.device_put(problem, (jax.P(), split, split))
+        assert "all-gather" not in compiled_text(with_gradients(f), *arrays)
+        assert_close(with_gradients(f)(*arrays), expected)
+        with pytest.raises(ValueError, match="each example whole"):
+            cropped(arrays[0], jax.device_put(problem[1], jax.P(None, None, None, "b")))
+
+
+def test_a_nan_in_a_cropped_margin_stays_out(rng):
+    x = random(rng, (20, 1))
+    y = map_tiles(lambda t: t.at[:, 0].set(jnp.nan), x, (6,), overlap=2, blend="crop", batch_size=3)
+    np.testing.assert_array_equal(y, [[np.nan], *x[1:]])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "blend", "returned"),
+    [
+        ("bool", "crop", "bool"),
+        ("int32", "crop", "int32"),
+        ("uint8", "uniform", "float32"),
+        ("bfloat16", "gaussian", "bfloat16"),
+        ("complex64", "gaussian", "complex64"),
+    ],
+)
+def test_dtypes(rng, strict, dtype, blend, returned):
+    x = random(rng, (40, 2), dtype)
+    y = map_tiles(lambda t: t, x, (16,), overlap=15, blend=blend)
+    assert_close(y, x.astype(returned))
+
+
+@pytest.mark.parametrize("shape", [(0, 9, 2), (3, 0, 2)])
+def test_an_empty_input(shape):
+    assert map_tiles(lambda t: t[..., :1], jnp.ones(shape), (4,)).shape == (*shape[:2], 1)
+
+
+def test_fn_is_traced_once_and_the_program_does_not_grow():
+    def program(length):
+        shapes = []
+
+        def fn(tiles):
+            shapes.append(tiles.shape)
+            return jnp.sin(tiles)
+
+        f = jax.value_and_grad(lambda x: map_tiles(fn, x, (64,), overlap=32, batch_size=2).sum())
+        text = jax.jit(f).lower(shaped(length, 1)).as_text()
+        assert shapes == [(2, 64, 1)]
+        return len(text)
+
+    assert program(10**7) < 1.05 * program(10**3)
+
+
+@on_cpu
+@pytest.mark.parametrize("blend", BLENDS)
+def test_it_holds_the_result_and_one_batch_of_tiles(blend):
+    def temporaries(f):
+        compiled = jax.jit(f).lower(shaped(240, 240, 155, 4)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    f = P(map_tiles, lambda t: jnp.tanh(t @ jnp.ones((4, 4))), tile_size=(96,) * 3, overlap=48)
+    tile, volume = 96**3 * 16, 240 * 240 * 155 * 16
+    assert temporaries(P(f, blend=blend)) < 3 * tile
+    assert temporaries(jax.grad(lambda x: f(x, blend=blend).sum())) < volume + 6 * tile
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "error", "message"),
+    [
+        (jnp.sin, {"overlap": 8}, ValueError, r"less than tile_size=\(8,\).*overlap=\(4,\)"),
+        (jnp.sin, {"overlap": -1}, ValueError, "overlap must be from 0"),
+        (jnp.sin, {"overlap": 0.5}, TypeError, "overlap must be an integer"),
+        (jnp.sin, {"batch_size": 0}, ValueError, "batch_size must be from 1"),
+        (jnp.sin, {"blend": "linear"}, ValueError, "gaussian"),
+        (lambda t: t[:, 2:], {}, ValueError, "8 pixels on spatial axis 0 into 6.*Return 8"),
+        (lambda t: t[0], {}, ValueError, r"shape \(1, 8, 1\), but returned \(8, 2\)"),
+        (lambda t: t[:, ::2], {"overlap": 3}, ValueError, "such as 2, got 3"),
+        (lambda t: t[:, ::4], {}, ValueError, "got 22. Pad x to 24"),
+        (lambda t: (t, t), {}, TypeError, "one array, got a tuple"),
+    ],
+)
+def test_errors(fn, options, error, message):
+    with pytest.raises(error, match=message):
+        map_tiles(fn, jnp.ones((22, 2)), (8,), **options)
