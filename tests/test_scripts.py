@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import skimage.data
 from PIL import Image
+from scipy.io import wavfile
 
 from benchmarks import (
     contenders,
@@ -25,14 +26,27 @@ from benchmarks import (
     quantized,
     scaling,
     streaming,
+    tiles,
     timing,
     variants,
 )
-from examples import denoise
+from examples import codec, denoise
 
 SMALL = contenders.Layer(
     "small", "conv", 2, 1, 3, 4, [6, 5], [3, 4], [3, 2], [2, 1], [1, 1], [1, 0], [0, 0]
 )
+CODEC = [streaming.Layer(6, 4, 6, 3, 2, 2, 2), streaming.Layer(3, 6, 2, 5, 3, up=True)]
+
+
+@pytest.mark.parametrize(("dtype", "silence", "loud"), [("int16", 0, 2**14), ("uint8", 128, 64)])
+def test_codec_restores_the_users_recording(tmp_path, capsys, dtype, silence, loud):
+    recording, output = tmp_path / "in.wav", tmp_path / "out.wav"
+    samples = np.round(loud * np.sin(np.arange(3001)[:, None] ** 1.3 / [20, 70]))
+    wavfile.write(recording, 22_050, (silence + samples).astype(dtype))
+    codec.main(["--wav", str(recording), "--output", str(output)])
+    rate, decoded = wavfile.read(output)
+    assert rate == 22_050 and "Streamed against offline" in capsys.readouterr().out
+    np.testing.assert_allclose(decoded / 2**14, samples / loud, atol=0.1)
 
 
 def test_demo_learns_from_the_users_photograph(tmp_path, capsys):
@@ -67,7 +81,8 @@ def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
         (patches, {"shape": (2, 3, 6, 5)}, 4),
         (variants, {"layers": [SMALL]}, 1),
         (scaling, {"layers": [SMALL]}, 2),
-        (streaming, {"layers": {"small": (2, 4, 6, 3, 2, 2)}, "steps": 5}, 1),
+        (streaming, {"models": {"small": (2, CODEC)}, "packed": {"small": (2, 9, 4, 3)}}, 2),
+        (tiles, {"volume": (9, 6, 5), "tile": 4, "layers": CODEC}, 6),
         (pooling, {"pools": {"small": ((2, 6, 5, 3), 3, 2, "channels_last")}}, 2),
         (filters, {"filters": [((20, 17), (4, 3))], "banks": [((2, 50, 3), 8)]}, 2),
         (quantized, {"layers": [SMALL]}, 1),

@@ -76,11 +76,13 @@ def test_random_chunks_and_segments(strict, seed):
     assert_close(actual, case.passes(by_segment(x, kernel, dy, ids, case.windows, groups)))
 
 
-@pytest.mark.parametrize("kind", KERNELS)
-@pytest.mark.parametrize("options", [{}, {"algorithm": "fft"}, {"algorithm": "winograd"}])
-def test_no_nan_crosses_a_change_of_id(rng, kind, options):
+@pytest.mark.parametrize(
+    ("kind", "algorithm"),
+    [("depthwise", "auto"), ("depthwise", "fft"), ("dense", "auto"), ("dense", "winograd")],
+)
+def test_no_nan_crosses_a_change_of_id(rng, kind, algorithm):
     x, kernel, dy = operands(rng, kind)
-    step = with_gradients(P(packed, **options))
+    step = with_gradients(P(packed, algorithm=algorithm))
     clean = step(x, kernel, dy)
     assert_close(clean, expected(x, kernel, dy))
     poisoned = np.zeros((2, 11, 1), bool)

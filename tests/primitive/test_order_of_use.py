@@ -58,6 +58,8 @@ FUNCTIONS = {
         lambda x, k: jaxconv.map_tiles(lambda t: jaxconv.conv(t, k, padding="SAME"), x, (4,)),
         [X, KERNEL],
     ),
+    "max_pool": (lambda x, scale: jaxconv.max_pool(x * scale, (3,), stride=2), [X, (3,)]),
+    "avg_pool": (lambda x, scale: jaxconv.avg_pool(x * scale, (3,), stride=2), [X, (3,)]),
     "deform_conv": (jaxconv.deform_conv, [X, KERNEL, (2, 5, 2)]),
     "im2col": (lambda x, scale: jaxconv.im2col(x, (2,)) * scale, [X, (6,)]),
     "col2im": (lambda cols, scale: jaxconv.col2im(cols, (6,), (2,)) * scale, [Y, (2,)]),
@@ -70,7 +72,8 @@ FUNCTIONS = {
 
 
 def test_every_public_function_takes_part():
-    assert {name.split(".")[0] for name in FUNCTIONS} == set(jaxconv.__all__) - {"explain"}
+    differentiable = set(jaxconv.__all__) - {"explain", "quantized_conv"}
+    assert {name.split(".")[0] for name in FUNCTIONS} == differentiable
 
 
 def by_differences(loss, operands):
