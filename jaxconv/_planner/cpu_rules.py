@@ -28,6 +28,10 @@ def _small_window(p: Task) -> bool:
     return p.geometry.windows == p.groups == 1 and p.known_batch * p.elements("kernel") <= 2**18
 
 
+def _lone_window(p: Task) -> bool:
+    return p.op is Op.FORWARD and p.geometry.windows == p.groups == p.known_batch == 1
+
+
 def _onto_few_channels(p: Task) -> bool:
     if p.target.devices > 1 and (p.groups > 1 or p.op is Op.FORWARD):
         return False  # It would gather features that are split over the devices.
@@ -102,6 +106,7 @@ TABLE = Table(
         ),
         Rule("reshape", "a 1x1 layer is one GEMM", _wide_pointwise),
         Rule("reshape", "one small window is one GEMM, with no call to a library", _small_window),
+        Rule("reshape", "a matrix times a vector needs no packed copy of the kernel", _lone_window),
         Rule(
             "depthwise",
             "one channel per group makes a poor GEMM",

@@ -121,3 +121,9 @@ def test_xla_is_xla():
 def test_xla_gets_an_unread_tail_without_a_copy():
     f = jax.jit(functools.partial(conv, algorithm="xla", stride=6))
     assert "stablehlo.slice" not in f.lower(shaped(4, 68, 9), shaped(54, 9, 2)).as_text()
+
+
+@pytest.mark.parametrize(("batch", "lowering"), [(1, "reshape"), (4, "xla")])
+def test_a_lone_window_is_a_matrix_times_a_vector(batch, lowering):
+    x, kernel = shaped(batch, 12, 200), shaped(12, 200, 300)
+    assert jaxconv.explain(x, kernel, stride=6, platform="cpu").steps[0].lowering == lowering
