@@ -168,7 +168,7 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, function: Blockw
 
 
 def _along(f: Blockwise, operands: Sequence[Array], tangent: Array) -> Array:
-    return f.slope(*operands, tangent) if f.slope else _bind(f, *operands[:-1], tangent)[0]
+    return f.slope(operands[0], tangent) if f.slope else _bind(f, *operands[:-1], tangent)[0]
 
 
 def _taylor(operands: Sequence[Array], series: Sequence[Any], *, function: Blockwise) -> Any:

@@ -126,4 +126,4 @@ def test_xla_gets_an_unread_tail_without_a_copy():
 @pytest.mark.parametrize(("batch", "lowering"), [(1, "reshape"), (4, "xla")])
 def test_a_lone_window_is_a_matrix_times_a_vector(batch, lowering):
     x, kernel = shaped(batch, 12, 200), shaped(12, 200, 300)
-    assert jaxconv.explain(x, kernel, stride=6, platform="cpu").steps[0].lowering == lowering
+    assert explain(x, kernel, stride=6, platform="cpu").steps[0].lowering == lowering
