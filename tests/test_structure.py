@@ -74,3 +74,18 @@ def test_only_one_lowering_calls_the_convolution_of_xla():
 
     # `compat.lax` hands back the calls whose lengths or channels are symbolic.
     assert files_where(calls) == {"_lowerings/xla.py", "compat/lax.py"}
+
+
+def test_the_docs_link_to_what_exists_and_list_every_public_name():
+    project = Path(__file__).parent.parent
+    for page in [project / "README.md", *project.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+                assert anchor in slugs, (page.name, path, anchor)
+    words = set(re.findall(r"\w+", (project / "docs/api.md").read_text()))
+    modules = jaxconv, jaxconv.compat.lax, jaxconv.compat.signal, jaxconv.compat.torch
+    assert {name for module in modules for name in module.__all__} <= words
