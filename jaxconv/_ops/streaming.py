@@ -16,6 +16,7 @@ from jaxconv._ops.chunks import Chunk
 from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PerAxis
+from jaxconv._primitive.operation import sharded_like
 from jaxconv._spec.problem import Op, Problem
 
 
@@ -141,7 +142,9 @@ def _step(
 ) -> tuple[Array, Array]:
     chunk, kernel, state, ids = arrays
     time, window = axes.first_spatial_axis(chunk.ndim), p.geometry.axes[0]
-    joined = chunk if state is None else jnp.concatenate([state, chunk], time)
+    joined = chunk
+    if state is not None:
+        joined = jnp.concatenate([sharded_like(state, jax.typeof(chunk)), chunk], time)
     kept = lax.slice_in_dim(joined, max(joined.shape[time] - history, 0), None, axis=time)
     kept = pad_zeros(kept, [(history - kept.shape[time], 0)], time)
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -61,7 +62,7 @@ def map_tiles(
     Returns:
         An array laid out like `x`, with the channels and the scale of `fn`'s results.
     """
-    x, tile = jnp.asarray(as_array("x", x)), sizes("tile_size", tile_size)
+    x, tile = as_array("x", x), sizes("tile_size", tile_size)
     axes = Layout.parse(layout, len(tile))
     batch, size, _ = axes.split("x", x.shape)
     require_static(size)
@@ -75,17 +76,26 @@ def map_tiles(
     tiles = Tiles(axes, tilings, integer("batch_size", batch_size, 1))
     # The lambda spares `fn` from being hashable. `jit` lets the loop reuse the first trace.
     run = functools.partial(_run, jax.jit(lambda a: fn(a)), tiles, choice("blend", blend, BLENDS))
-    return _on_each_device(run, len(batch), x)
+
+    @jax.jit
+    def tiled(x: Array) -> Array:
+        # An input may be split over a mesh that is not the current one, and the result must be too.
+        mesh = jax.typeof(x).sharding.mesh
+        with jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else nullcontext():
+            return _on_each_device(run, len(batch), x)
+
+    return tiled(x)
 
 
 def _run(fn: Any, source: Tiles, blend: str, x: Array) -> Array:
     """`map_tiles` on one batch axis."""
-    grid, n = (x.shape[0], *source.counts), source.batch_size
-    count = math.prod(grid)
+    count, n = x.shape[0] * math.prod(source.counts), source.batch_size
 
     def places(first: Array) -> tuple[list[Array], Array]:
         numbers = first + jnp.arange(n, dtype=np.int32)
-        place = unravel(jnp.minimum(numbers, count - 1), grid)  # The last batch repeats a tile.
+        # The last batch is filled with repeats of the last tile.
+        example, tile = jnp.divmod(jnp.minimum(numbers, count - 1), math.prod(source.counts))
+        place = [example, *unravel(tile, source.counts)]
         return [jnp.broadcast_to(jnp.asarray(i, np.int32), (n,)) for i in place], numbers < count
 
     cell = source.axes.join((n,), tuple(t.tile for t in source.tilings), source.channels(x))
@@ -94,7 +104,9 @@ def _run(fn: Any, source: Tiles, blend: str, x: Array) -> Array:
         raise TypeError(f"fn must return one array, got a {type(like).__name__}.")
     result = source.of_result(like.shape)
     dtype, summed = _types(like.dtype, blend)
-    shape = result.axes.join(grid[:1], tuple(t.size for t in result.tilings), result.channels(like))
+    shape = result.axes.join(
+        x.shape[:1], tuple(t.size for t in result.tilings), result.channels(like)
+    )
     total = vary(jnp.zeros(shape, summed), tuple(jax.typeof(like).manual_axis_type.varying))
     if total.size == 0:
         return total.astype(dtype)
@@ -104,11 +116,11 @@ def _run(fn: Any, source: Tiles, blend: str, x: Array) -> Array:
         place, counted = places(first)
         return result.weigh(fn(source.read(x, place)).astype(summed), place, blend, counted)
 
-    def step(i: Array, total: Array) -> Array:
-        first = i.astype(np.int32) * n
-        return result.add(total, places(first)[0], share(x, first))
+    def step(total: Array, first: Array) -> tuple[Array, None]:
+        return result.add(total, places(first)[0], share(x, first)), None
 
-    return lax.fori_loop(0, ceil_div(count, n), step, total).astype(dtype)
+    firsts = n * lax.iota(np.int32, ceil_div(count, n))
+    return lax.scan(step, total, firsts)[0].astype(dtype)
 
 
 def _types(returned: np.dtype, blend: str) -> tuple[np.dtype, np.dtype]:

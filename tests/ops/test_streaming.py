@@ -10,7 +10,7 @@ import pytest
 from jaxconv import causal_conv_step, causal_conv_transpose_step
 from tests import reference
 from tests.cases import Case, pick
-from tests.helpers import assert_close, on_cpu, random, shaped, with_gradients
+from tests.helpers import assert_close, cpu_mesh, on_cpu, random, shaped, with_gradients
 from tests.onnx_cases import node_cases
 
 
@@ -137,6 +137,14 @@ def test_video_under_scan_where_ints_are_for_time(rng, transposed):
     results = results.reshape(1, -1, 5, 4, 3)
     x, y = (results, video[None]) if transposed else (video[None], results)
     assert_close(results, reference.passes(x, kernel, y, w)[transposed], dtype="bfloat16")
+
+
+def test_a_state_follows_a_sharded_chunk(rng):
+    x, kernel, state = random(rng, (2, 5, 3)), random(rng, (3, 3, 4)), random(rng, (2, 2, 3))
+    with jax.set_mesh(cpu_mesh({"b": 2})):
+        actual = causal_conv_step(jax.device_put(x, jax.P("b")), kernel, jnp.asarray(state))
+    assert [jax.typeof(a).sharding.spec[0] for a in actual] == ["b", "b"]
+    assert_close(actual, causal_conv_step(x, kernel, state))
 
 
 @on_cpu

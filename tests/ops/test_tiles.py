@@ -128,6 +128,36 @@ def test_a_mapped_or_sharded_batch(problem, how):
             cropped(arrays[0], jax.device_put(problem[1], jax.P(None, None, None, "b")))
 
 
+def test_a_sharded_batch_with_no_mesh_set(problem):
+    kernels, x, _ = problem
+    split = jax.device_put(x, jax.NamedSharding(cpu_mesh({"b": 2}), jax.P("b")))
+    y = cropped(kernels, split)
+    assert y.sharding.is_equivalent_to(split.sharding, y.ndim)
+    assert_close(y, network(kernels, x))
+
+
+def test_one_image_and_a_model_per_device(rng):
+    x, scales = jnp.asarray(random(rng, (9, 2))), random(rng, (2, 2))
+
+    @jax.shard_map(
+        mesh=cpu_mesh({"b": 2}, jax.sharding.AxisType.Auto),
+        in_specs=jax.P("b"),
+        out_specs=jax.P("b"),
+    )
+    def ensemble(scale):
+        return map_tiles(lambda tiles: tiles * scale, x, (4,), overlap=1)[None]
+
+    assert_close(ensemble(scales), x * scales[:, None])
+
+
+def test_a_symbolic_batch_and_no_jit(rng):
+    x, f = random(rng, (3, 9, 2)), P(map_tiles, jnp.sin, tile_size=(4,), overlap=1, batch_size=2)
+    exported = jax.export.export(jax.jit(f))(shaped(*jax.export.symbolic_shape("b, 9, 2")))
+    assert_close(exported.call(x), np.sin(x))
+    with jax.disable_jit():
+        assert_close(f(x), np.sin(x))
+
+
 def test_a_nan_in_a_cropped_margin_stays_out(rng):
     x = random(rng, (20, 1))
     y = map_tiles(lambda t: t.at[:, 0].set(jnp.nan), x, (6,), overlap=2, blend="crop", batch_size=3)
