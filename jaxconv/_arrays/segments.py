@@ -3,7 +3,6 @@
 `changes` is true at each step whose id differs from the one before.
 """
 
-import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -11,11 +10,10 @@ from jax import Array, lax
 
 from jaxconv._arrays import gather, partial_sums, shifts
 from jaxconv._arrays.blocks import Block, Blocks
-from jaxconv._arrays.loops import CHUNK, Index, materialize, positions, read, sum_terms
+from jaxconv._arrays.loops import CHUNK, Index, positions, read, sum_terms
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Problem, Task
-from jaxconv._spec.target import Target
+from jaxconv._spec.problem import Task
 
 
 def steps_since_change(changes: Array) -> Array:
@@ -37,37 +35,13 @@ def within_segment(a: Array, keep: Array) -> Array:
     return jnp.where(keep, a, jnp.zeros((), a.dtype))
 
 
-@dataclasses.dataclass(frozen=True)
-class PackedDepthwise:
-    """Computes the last of `roles` from `changes` and the other two, and is linear in each.
-
-    JAX's own transpose of the forward pass would store a masked copy of `x` for every tap.
-    """
-
-    problem: Problem
-    roles: tuple[str, ...] = ("x", "kernel", "y")
-
-    def transposed(self, place: int) -> "PackedDepthwise":
-        """The transpose in operand number `place`. It takes the cotangent last."""
-        wanted = self.roles[place - 1]
-        return PackedDepthwise(self.problem, (*(r for r in self.roles if r != wanted), wanted))
-
-    def __call__(self, target: Target, changes: Array, *operands: Array) -> list[Array]:
-        p, arrays = self.problem.on(changes.shape[0], target), dict(zip(self.roles, operands))
-        role = self.roles[-1]
-        dtype = {"x": p.operand_dtype, "kernel": p.accumulator, "y": p.dtype}[role]
-        if p.empty:
-            return [jnp.zeros(p.shape(role, (p.batch,)), dtype)]
-        compute: Callable[..., Array] = {"y": _forward, "x": _input_grad}.get(role, _kernel_grad)  # type: ignore[assignment]
-        return [materialize(lambda: compute(p, changes, **arrays).astype(dtype), target)]
-
-
-def _behind(changes: Array, g: Geometry) -> Array:
+def behind_outputs(changes: Array, g: Geometry) -> Array:
     """`steps_since_change` at the outputs."""
     return steps_since_change(changes)[:, g.size[0] - g.out[0] :]
 
 
-def _lag(tap: Index, g: Geometry) -> Index:
+def lag(tap: Index, g: Geometry) -> Index:
+    """How many steps back a tap reads."""
     return (g.kernel[0] - 1 - tap) * g.dilation[0]
 
 
@@ -87,8 +61,8 @@ def _weighted_sum(values: Callable[[Index], Array], kernel: Array, p: Task) -> A
 
 def _forward(p: Task, changes: Array, x: Array, kernel: Array) -> Array:
     g = p.geometry
-    read_tap, behind = _tap_reader(x, g, p), _behind(changes, g)
-    return _weighted_sum(lambda t: within_segment(read_tap(t), _lag(t, g) <= behind), kernel, p)
+    read_tap, behind = _tap_reader(x, g, p), behind_outputs(changes, g)
+    return _weighted_sum(lambda t: within_segment(read_tap(t), lag(t, g) <= behind), kernel, p)
 
 
 def _input_grad(p: Task, changes: Array, y: Array, kernel: Array) -> Array:
@@ -96,19 +70,19 @@ def _input_grad(p: Task, changes: Array, y: Array, kernel: Array) -> Array:
     read_tap, ahead = _tap_reader(y, g.mirrored(), p), steps_until_change(changes)
 
     def values(tap: Index) -> Array:
-        return within_segment(read_tap(g.taps - 1 - tap), _lag(tap, g) <= ahead)
+        return within_segment(read_tap(g.taps - 1 - tap), lag(tap, g) <= ahead)
 
     return _weighted_sum(values, kernel, p)
 
 
 def _kernel_grad(p: Task, changes: Array, x: Array, y: Array) -> Array:
     g = p.geometry
-    behind = _behind(changes, g)
+    behind = behind_outputs(changes, g)
     if not p.target.fuses_slices:
 
         def keep(block: Block) -> Array:
             reach = gather.take_pixels(behind[..., None], block.coordinates(), None)
-            return _lag(positions((1, 1, g.taps), 2), g) <= reach
+            return lag(positions((1, 1, g.taps), 2), g) <= reach
 
         blocks = partial_sums.schedule(p.replace(dtype=p.accumulator)).blocks
         return partial_sums.kernel_grad(x, y, jnp.multiply, p, blocks, keep)[:, None]
@@ -116,8 +90,16 @@ def _kernel_grad(p: Task, changes: Array, x: Array, y: Array) -> Array:
 
     def sums(block: Block) -> Array:
         taps = (block.start[0] + i for i in range(*block.size))
-        values = [within_segment(read_tap(t), _lag(t, g) <= behind) for t in taps]
+        values = [within_segment(read_tap(t), lag(t, g) <= behind) for t in taps]
         products = jnp.stack(values, 2).astype(p.accumulator) * y[:, :, None].astype(p.accumulator)
         return products.sum((0, 1), p.accumulator)
 
     return Blocks.of_at_most(2 * CHUNK, g.kernel).map(sums, (1, p.channels), p.accumulator)
+
+
+# By the array that each returns. Each is one fused loop, as in the "depthwise" lowering.
+DEPTHWISE: dict[str, Callable[..., Array]] = {
+    "y": _forward,
+    "x": _input_grad,
+    "kernel": _kernel_grad,
+}

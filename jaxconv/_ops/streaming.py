@@ -9,14 +9,16 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxconv._arrays.loops import positions
 from jaxconv._arrays.padding import pad_zeros
-from jaxconv._ops import packed
+from jaxconv._arrays.segments import steps_since_change, within_segment
 from jaxconv._ops.arguments import Compute, as_array, forward_problem, transposed_problem
 from jaxconv._ops.chunks import Chunk
 from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PerAxis
 from jaxconv._primitive.operation import sharded_like
+from jaxconv._primitive.packed import packed_conv
 from jaxconv._spec.problem import Op, Problem
 
 
@@ -155,9 +157,20 @@ def _step(
         result = run_pass(p, axes, custom_vjp, zeros, kernel)
         return lax.slice_in_dim(result, 0, 0, axis=time), kept
     if ids is not None:
-        return packed.step(p, axes, custom_vjp, joined, kernel, ids, kept)
+        return _packed(p, axes, ids, joined, kernel, kept)
     if p.op is Op.FORWARD and window.size == window.span and window.low == 0:
         # A single window is a strided slice, which saves the gather.
         joined = lax.slice_in_dim(joined, 0, None, window.dilation, time)
-        p = packed.on_one_window(p, window.kernel)
+        p = p.replace(geometry=p.geometry.on_one_window(window.kernel))
     return run_pass(p, axes, custom_vjp, joined, kernel), kept
+
+
+def _packed(p: Problem, axes: Layout, ids: Array, *arrays: Array) -> tuple[Array, Array]:
+    """`arrays` are the old state joined to the chunk, the kernel and the next state."""
+    x, kernel, state = map(axes.inward, ("x", "kernel", "x"), arrays)
+    time = ids.ndim - 1
+    known = x.shape[time] - ids.shape[time]
+    changes = pad_zeros(ids[..., 1:] != ids[..., :-1], [(known + 1, 0)], time)
+    lags = state.shape[time] - 1 - positions(state.shape[: time + 1], time)
+    state = within_segment(state, lags <= steps_since_change(changes)[..., -1:])
+    return axes.outward("y", packed_conv(p, changes, x, kernel)), axes.outward("x", state)

@@ -83,6 +83,10 @@ class Geometry:
     def mirrored(self) -> "Geometry":
         return self.map(Axis.mirrored)
 
+    def on_one_window(self, taps: int) -> "Geometry":
+        """With a first axis that holds just the `taps` values of one window."""
+        return Geometry((Axis(taps, taps), *self.axes[1:]))
+
     def check(self) -> "Geometry":
         """Returns `self` if every axis has room for a window and every index fits."""
         for number, a in enumerate(self.axes):

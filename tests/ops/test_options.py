@@ -34,7 +34,7 @@ ERRORS = {
     "padding_mode must be one of": P(conv, X, KERNEL, padding_mode="mirror"),
     "has nothing to repeat": P(conv, X[:, :0], KERNEL, padding=2, padding_mode="wrap"),
     "layout must be one of": P(conv, X, KERNEL, layout="NHWC"),
-    "algorithm must be one of": P(conv, X, KERNEL, algorithm="fft"),
+    "algorithm must be one of": P(conv, X, KERNEL, algorithm="strassen"),
     "'depthwise' does not apply: it needs one channel": P(conv, X, KERNEL, algorithm="depthwise"),
     "'reshape' does not apply: its windows must be": P(conv, X, KERNEL, algorithm="reshape"),
     "'winograd' does not apply: it needs stride 1": P(

@@ -105,10 +105,10 @@ def test_the_state_is_zero_before_the_last_change(rng):
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("groups", [1, 48])
 def test_many_taps_and_blocks(rng, platform, groups):
-    x, kernel, dy = (random(rng, s) for s in [(3, 90, 48), (37, 48 // groups, 48), (3, 90, 48)])
-    ids = np.cumsum(rng.random((3, 90)) < 0.03, 1)
+    x, kernel, dy = (random(rng, s) for s in [(3, 89, 48), (37, 48 // groups, 48), (3, 89, 48)])
+    ids = np.cumsum(rng.random((3, 89)) < 0.03, 1)
     with planned_for(platform):
-        actual = with_gradients(P(packed, ids=ids, dilation=2, workspace=2**19))(x, kernel, dy)
+        actual = with_gradients(P(packed, ids=ids, dilation=2, workspace=2**17))(x, kernel, dy)
     assert_close(actual, expected(x, kernel, dy, ids, 2))
 
 

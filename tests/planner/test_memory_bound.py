@@ -88,7 +88,7 @@ def packed(x, kernel):
 
 CLIFFS = {
     "packed depthwise": (packed, (8, 4096, 512), (31, 1, 512)),
-    "packed dense": (packed, (8, 4096, 256), (31, 256, 256)),
+    "packed dense": (packed, (8, 16384, 256), (31, 256, 256)),
     "spectra of a large image": (FFT, (1, 4096, 4096, 1), (65, 65, 1, 1)),
     "spectra of long filters": (P(FFT, groups=512), (1, 16384, 512), (16384, 1, 512)),
     "spectra of many filters": (FFT, (2, 64, 64, 256), (9, 9, 256, 256)),
