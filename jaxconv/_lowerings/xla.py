@@ -46,10 +46,16 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     g, (before, padding) = p.geometry, _padding(p)
-    image, weights, _ = map(_exchanged, channels_last_numbers(g.rank))
-    numbers = lax.ConvDimensionNumbers(image, image, weights)
-    window = (g.dilation, padding, g.inflation, _stride(p), numbers)
-    return _convolve(pad_zeros(x, before), dy, window, p, batch_group_count=p.groups)
+    x, numbers = pad_zeros(x, before), channels_last_numbers(g.rank)
+    window = (g.dilation, padding, g.inflation, _stride(p))
+    if p.target.has_matrix_units:
+        image, weights, _ = map(_exchanged, numbers)
+        numbers = lax.ConvDimensionNumbers(image, image, weights)
+        return _convolve(x, dy, (*window, numbers), p, batch_group_count=p.groups)
+    # A CPU is fast only for channels last, and XLA transposes the operands to suit only at the top
+    # of a program. Inside a `scan` or a `cond`, lax's axis order is 200 times slower.
+    x, dy = x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2)
+    return jnp.moveaxis(_convolve(x, dy, (*window, numbers), p, batch_group_count=p.groups), 0, -2)
 
 
 def _exchanged(spec: Any) -> tuple[int, ...]:
@@ -130,7 +136,6 @@ def _schedule(p: Task) -> Schedule:
     operand, result = _types(p)
     whole = {role: p.elements(role) * operand.itemsize for role in p.operand_roles}
     whole[p.result_role] = p.elements(p.result_role) * result.itemsize
-    # For a CPU, XLA transposes the operands of a kernel gradient.
     transposed = p.op is Op.KERNEL_GRAD and not p.target.has_matrix_units
     copied = [role for role in ROLES[p.op] if transposed or whole[role] != p.nbytes(role)]
     padded = any(map(any, _padding(p)[0])) * (padded_bytes(p) or p.nbytes("x"))

@@ -90,3 +90,15 @@ def test_columns_with_an_axis_of_size_one_are_not_copied_again(x, kernel):
     f = functools.partial(jaxconv.conv, algorithm="im2col")
     text = compiled_text(f, shaped(*x, 5), shaped(*kernel, 5, 16))
     assert " gather(" in text and not re.search(r",5\]\S* copy\(", text)
+
+
+@pytest.mark.parametrize("size", [(300,), (20, 17)])
+def test_xla_gets_the_one_axis_order_that_it_runs_fast_inside_a_loop(size):
+    def loss(kernels, x):
+        layer = functools.partial(jaxconv.conv, padding="SAME", algorithm="xla")
+        return jax.lax.scan(lambda x, k: (jnp.tanh(layer(x, k)), None), x, kernels)[0].sum()
+
+    kernels, x = shaped(2, *[3] * len(size), 12, 12), shaped(4, *size, 12)
+    orders = re.findall(r"dim_labels=([\w>-]+)", compiled_text(jax.grad(loss), kernels, x))
+    axes = "01"[: len(size)]
+    assert orders == [f"b{axes}f_{axes}io->b{axes}f"] * 3
