@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import gather_windows, take_pixels
-from jaxconv._arrays.loops import repeat
+from jaxconv._arrays.loops import as_bits, from_bits, repeat
 from jaxconv._arrays.schedule import Schedule, fit, wide_bytes, workspace
 from jaxconv._spec.problem import Task
 from jaxconv._spec.sizes import ceil_div
@@ -38,13 +38,16 @@ def kernel_grad(
     g = p.geometry
     steps = ceil_div(blocks.count, _BLOCKS_PER_STEP)
     per_step = ceil_div(blocks.count, steps)
+    # The bits are a copy, but half the size of the one that an older JAX would make of bfloat16.
+    x_bits, dy_bits = map(as_bits, (x, dy)) if jax.__version_info__ < (0, 12) else (x, dy)
 
     def products(number: Array) -> Array:
         block = blocks.block(jnp.minimum(number, blocks.count - 1))
-        columns = gather_windows(x, g, block).reshape(*block.size, g.taps, -1)
+        columns = from_bits(gather_windows(x_bits, g, block), x.dtype)
+        columns = columns.reshape(*block.size, g.taps, -1)
         if keep:
             columns = jnp.where(keep(block)[..., None], columns, jnp.zeros((), x.dtype))
-        rows = take_pixels(dy, block.coordinates(), None)[..., None, :]
+        rows = from_bits(take_pixels(dy_bits, block.coordinates(), None), dy.dtype)[..., None, :]
         terms = block.zero_repeats(
             multiply(columns.astype(p.accumulator), rows.astype(p.accumulator))
         )

@@ -173,3 +173,9 @@ def test_a_deep_network_holds_the_parts_of_one_layer_at_a_time():
     x = shaped(4, 28, 28, 64)
     # A further layer costs its activations, and not its columns, which are 9 times as large.
     assert temporaries(6) - temporaries(3) <= 3 * 2 * x.size * 4
+
+
+def test_a_depthwise_kernel_gradient_does_not_widen_its_bfloat16_operands():
+    x = shaped(16, 16384, 256, dtype="bfloat16")
+    f = P(jaxconv.conv_kernel_grad, kernel_size=(4,), padding="CAUSAL", groups=256)
+    assert_bounded(f, x, x)
