@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block
-from jaxconv._arrays.loops import Index, materialize, positions
+from jaxconv._arrays.loops import Index, materialize, positions, unravel
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Task
@@ -83,6 +83,12 @@ def tap_reader(x: Array, g: Geometry, block: Sequence[Array]) -> Callable[[Seque
         return _take_inside(rows, index, functools.reduce(operator.and_, masks) if masks else None)
 
     return read_tap
+
+
+def numbered_taps(x: Array, g: Geometry) -> Callable[[Index], Array]:
+    """The function from a tap's number to what it reads in every window."""
+    read_tap = tap_reader(x, g, Block.whole((x.shape[0], *g.out)).coordinates())
+    return lambda tap: read_tap(unravel(tap, g.kernel))
 
 
 def gather_windows(x: Array, g: Geometry, block: Block) -> Array:

@@ -16,7 +16,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays import gather, shifts
-from jaxconv._arrays.blocks import Block
 from jaxconv._arrays.loops import (
     CHUNK,
     UNROLL,
@@ -43,7 +42,7 @@ def maximum(g: Geometry, dtype: np.dtype, target: Target, x: Array) -> Array:
     if _by_lax(x, g, target):
         return _reduce_window(x, least, lax.max, g)
     # A maximum of slices of a padded image is at times a hundred times slower than this.
-    read = _gathering(x, g)
+    read = gather.numbered_taps(x, g)
     terms = (jnp.where(_inside(g, tap), read(tap), least) for tap in range(g.taps))
     return materialize(lambda: functools.reduce(lax.max, terms), target)
 
@@ -75,7 +74,7 @@ def collect(g: Geometry, dtype: np.dtype, target: Target, *arrays: Array) -> Arr
     dx, g = extend(dx, g), g.extended()
     if not steering and _by_lax(dx, g, target):
         return _reduce_window(dx.astype(dtype), np.zeros((), dtype), lax.add, g)
-    read = _gathering(dx, g)
+    read = gather.numbered_taps(dx, g)
 
     def term(tap: Index) -> Array:
         return _if_won(read(tap), steering[1] if steering else None, tap).astype(dtype)
@@ -175,12 +174,7 @@ def _reader(x: Array, g: Geometry, target: Target) -> Callable[[Index], Array]:
     """From a tap's number to what it reads in every window, with zeros for padding."""
     sliced = target.fuses_slices or x.shape[-1] < _SHORT_ROW
     small = g.taps <= CHUNK and g.reach <= 2 * g.pixels
-    return shifts.tap_reader(x, g) if sliced and small else _gathering(x, g)
-
-
-def _gathering(x: Array, g: Geometry) -> Callable[[Index], Array]:
-    read = gather.tap_reader(x, g, Block.whole((x.shape[0], *g.out)).coordinates())
-    return lambda tap: read(unravel(tap, g.kernel))
+    return shifts.tap_reader(x, g) if sliced and small else gather.numbered_taps(x, g)
 
 
 def _inside(g: Geometry, tap: Index) -> Any:

@@ -45,13 +45,6 @@ def lag(tap: Index, g: Geometry) -> Index:
     return (g.kernel[0] - 1 - tap) * g.dilation[0]
 
 
-def _tap_reader(a: Array, g: Geometry, p: Task) -> Callable[[Index], Array]:
-    if p.target.fuses_slices:
-        return shifts.tap_reader(a, g)
-    read_tap = gather.tap_reader(a, g, Block.whole((p.batch, *g.out)).coordinates())
-    return lambda tap: read_tap([tap])
-
-
 def _weighted_sum(values: Callable[[Index], Array], kernel: Array, p: Task) -> Array:
     def term(tap: Index) -> Array:
         return values(tap).astype(p.accumulator) * read(kernel, [tap], (1,))
@@ -61,13 +54,16 @@ def _weighted_sum(values: Callable[[Index], Array], kernel: Array, p: Task) -> A
 
 def _forward(p: Task, changes: Array, x: Array, kernel: Array) -> Array:
     g = p.geometry
-    read_tap, behind = _tap_reader(x, g, p), behind_outputs(changes, g)
+    read_tap, behind = shifts.fastest_tap_reader(x, g, p.target), behind_outputs(changes, g)
     return _weighted_sum(lambda t: within_segment(read_tap(t), lag(t, g) <= behind), kernel, p)
 
 
 def _input_grad(p: Task, changes: Array, y: Array, kernel: Array) -> Array:
     g = p.geometry
-    read_tap, ahead = _tap_reader(y, g.mirrored(), p), steps_until_change(changes)
+    read_tap, ahead = (
+        shifts.fastest_tap_reader(y, g.mirrored(), p.target),
+        steps_until_change(changes),
+    )
 
     def values(tap: Index) -> Array:
         return within_segment(read_tap(g.taps - 1 - tap), lag(tap, g) <= ahead)
@@ -84,7 +80,7 @@ def _kernel_grad(p: Task, changes: Array, x: Array, y: Array) -> Array:
             reach = gather.take_pixels(behind[..., None], block.coordinates(), None)
             return lag(positions((1, 1, g.taps), 2), g) <= reach
 
-        blocks = partial_sums.schedule(p.replace(dtype=p.accumulator)).blocks
+        blocks = partial_sums.schedule(p).blocks
         return partial_sums.kernel_grad(x, y, jnp.multiply, p, blocks, keep)[:, None]
     read_tap = shifts.tap_reader(x, g)
 

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxconv._arrays.gather import numbered_taps
 from jaxconv._arrays.loops import UNROLL, Index, read, unravel
 from jaxconv._arrays.overlap_add import terms_per_pixel
 from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.target import Target
 
 
 def tap_reader(x: Array, g: Geometry) -> Callable[[Index], Array]:
@@ -27,6 +29,11 @@ def tap_reader(x: Array, g: Geometry) -> Callable[[Index], Array]:
         return lax.slice(box, (0,) * x.ndim, box.shape, (1, *_stride(g), 1))
 
     return read_tap
+
+
+def fastest_tap_reader(x: Array, g: Geometry, target: Target) -> Callable[[Index], Array]:
+    """Slices where they fuse, and otherwise a gather."""
+    return (tap_reader if target.fuses_slices else numbered_taps)(x, g)
 
 
 def place(values: Array, tap: int, g: Geometry) -> Array:

@@ -7,21 +7,19 @@ accelerator slices them.
 
 import functools
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays import partial_sums, shifts
 from jaxconv._arrays.blocks import Block, Blocks
-from jaxconv._arrays.gather import take_pixels, take_rows, tap_reader
+from jaxconv._arrays.gather import take_pixels, take_rows
 from jaxconv._arrays.loops import (
     UNROLL,
     Index,
     materialize,
     read,
     sum_terms,
-    unravel,
 )
 from jaxconv._arrays.overlap_add import sum_over_windows
 from jaxconv._arrays.schedule import Schedule, running_total_bytes, wide_bytes
@@ -86,15 +84,8 @@ def _repeat_channels(x: Array, p: Task) -> Array:
 
 
 def _correlate(x: Array, weights: Array, g: Geometry, p: Task) -> Array:
-    read_tap = _tap_reader(x, g, p)
+    read_tap = shifts.fastest_tap_reader(x, g, p.target)
     return sum_terms(g.taps, lambda tap: _weigh(read_tap(tap), weights, tap), _taps_per_step(p))
-
-
-def _tap_reader(x: Array, g: Geometry, p: Task) -> Callable[[Index], Array]:
-    if p.target.fuses_slices:
-        return shifts.tap_reader(x, g)
-    gather = tap_reader(x, g, Block.whole((p.batch, *g.out)).coordinates())
-    return lambda tap: gather(unravel(tap, g.kernel))
 
 
 def _weigh(pixels: Array, weights: Array, tap: Index) -> Array:
