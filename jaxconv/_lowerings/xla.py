@@ -27,7 +27,8 @@ Pairs = list[tuple[int, int]]
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     g, (before, padding) = p.geometry, _padding(p)
     window = (_stride(p), padding, g.inflation, g.dilation, channels_last_numbers(g.rank))
-    return _convolve(pad_zeros(x, before), kernel, window, p, feature_group_count=p.groups)
+    x, kernel = _shielded(pad_zeros(x, before), kernel, p)
+    return _convolve(x, kernel, window, p, feature_group_count=p.groups)
 
 
 def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
@@ -41,12 +42,14 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         kernel = mirrored_kernel(kernel, p)
     padding = list(map(mirrored_padding, g.span, padding))
     window = (g.inflation, padding, _stride(p), g.dilation, numbers)
+    dy, kernel = _shielded(dy, kernel, p)
     return crop(_convolve(dy, kernel, window, p, feature_group_count=p.groups), before)
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     g, (before, padding) = p.geometry, _padding(p)
-    x, numbers = pad_zeros(x, before), channels_last_numbers(g.rank)
+    x, dy = _shielded(pad_zeros(x, before), dy, p)  # Behind a transpose, it would cost a copy.
+    numbers = channels_last_numbers(g.rank)
     window = (g.dilation, padding, g.inflation, _stride(p))
     if p.target.has_matrix_units:
         image, weights, _ = map(_exchanged, numbers)
@@ -92,8 +95,9 @@ def _stride(p: Task) -> list[int]:
     return [s if n > 1 else 1 for s, n in zip(g.stride, g.out)]
 
 
-def _convolve(a: Array, b: Array, window: Any, p: Task, **options: Any) -> Array:
-    operand, result = _types(p)
+def _shielded(a: Array, b: Array, p: Task) -> tuple[Array, Array]:
+    """The operands in the type that is multiplied, and safe from what comes before them."""
+    operand, _ = _types(p)
     a, b = a.astype(operand), b.astype(operand)
     # XLA merges a pad that comes before into the convolution. Before JAX 0.12 it can then read what
     # the pad had cropped. On an accelerator a barrier may cost a fusion, so only those get one.
@@ -101,7 +105,11 @@ def _convolve(a: Array, b: Array, window: Any, p: Task, **options: Any) -> Array
         a, b = map(lax.optimization_barrier, (a, b))
     elif jax.__version_info__ < (0, 12):
         a = lax.optimization_barrier(a)
-    options |= {"precision": p.precision, "preferred_element_type": result}
+    return a, b
+
+
+def _convolve(a: Array, b: Array, window: Any, p: Task, **options: Any) -> Array:
+    options |= {"precision": p.precision, "preferred_element_type": _types(p)[1]}
     return lax.conv_general_dilated(a, b, *window, **options)
 
 

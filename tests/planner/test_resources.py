@@ -102,3 +102,10 @@ def test_xla_gets_the_one_axis_order_that_it_runs_fast_inside_a_loop(size):
     orders = re.findall(r"dim_labels=([\w>-]+)", compiled_text(jax.grad(loss), kernels, x))
     axes = "01"[: len(size)]
     assert orders == [f"b{axes}f_{axes}io->b{axes}f"] * 3
+
+
+def test_a_kernel_gradient_by_xla_copies_each_operand_once():
+    x, dy = shaped(4, 8000, 64), shaped(4, 7998, 128)
+    f = jax.jit(functools.partial(jaxconv.conv_kernel_grad, kernel_size=(3,), algorithm="xla"))
+    temporaries = f.lower(x, dy).compile().memory_analysis().temp_size_in_bytes
+    assert temporaries < 1.1 * 4 * (x.size + dy.size)
