@@ -35,7 +35,7 @@ def read(path: Path, plans: Sequence[Plan]) -> dict[str, float] | None:
     """None if the entry is missing or damaged."""
     try:
         seconds = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
     known = isinstance(seconds, dict) and seconds.keys() <= {plan.name for plan in plans}
     sound = known and all(isinstance(s, float) and 0 < s < math.inf for s in seconds.values())

@@ -200,6 +200,7 @@ def test_another_device_or_version_is_measured_again(race, cache, as_gpu, monkey
         b"[]",
         b"{}",
         b'{"winograd": 0.1}',
+        pytest.param(b"[" * 100_000, id="nested"),
         b'{"xla": "fast"}',
         b'{"xla": NaN}',
         b'{"xla": -1.0}',
