@@ -47,8 +47,13 @@ def resnet18(weights, x):
 
 def preprocess(photo):
     """The central 95% at 224x224, normalised as in training."""
-    photo = ImageOps.exif_transpose(photo).convert("RGB")
-    pixels = np.asarray(ImageOps.fit(photo, (235, 235)), np.float32)[5:229, 5:229] / 255
+    photo, white = ImageOps.exif_transpose(photo), 255
+    if photo.mode.startswith(("I", "F")):  # Converting deep grey to RGB would clip it or round it.
+        photo, white = photo.convert("F"), np.max(photo) or 1
+    else:
+        photo = photo.convert("RGB")
+    pixels = np.atleast_3d(np.asarray(ImageOps.fit(photo, (235, 235)), np.float32))
+    pixels = pixels[5:229, 5:229] / np.float32(white)
     return ((pixels - MEAN) / STD).transpose(2, 0, 1)[None]
 
 

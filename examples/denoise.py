@@ -109,9 +109,13 @@ def read_photograph(path):
     if path is None:
         return skimage.data.chelsea()
     with Image.open(path) as photo:
-        if photo.mode.startswith("I"):  # Converting 16-bit grey to RGB would clip it.
-            photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
-        photo = ImageOps.exif_transpose(photo).convert("RGB")
+        photo = ImageOps.exif_transpose(photo)
+    if photo.mode.startswith(("I", "F")):  # Converting deep grey to RGB would clip it or round it.
+        levels = np.asarray(photo, np.float64)
+        if not (np.isfinite(levels).all() and 0 <= levels.min() < levels.max()):
+            raise OSError("its grey levels must be finite, not negative, and not all alike")
+        photo = Image.fromarray(np.round(255 * levels / levels.max()).astype(np.uint8))
+    photo = photo.convert("RGB")
     photo.thumbnail((1024, 1024))
     return np.asarray(photo)
 

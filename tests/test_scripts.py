@@ -30,7 +30,7 @@ from benchmarks import (
     timing,
     variants,
 )
-from examples import codec, denoise
+from examples import classify, codec, denoise
 
 SMALL = contenders.Layer(
     "small", "conv", 2, 1, 3, 4, [6, 5], [3, 4], [3, 2], [2, 1], [1, 1], [1, 0], [0, 0]
@@ -59,6 +59,25 @@ def test_demo_learns_from_the_users_photograph(tmp_path, capsys):
     assert float(losses["jaxconv"]) == pytest.approx(float(losses["lax"]), abs=2e-6)
     assert after > before + 2
     assert output.stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("float32", 1), ("float32", 255), ("uint16", 4095), ("int32", 2**20)]
+)
+def test_the_examples_read_deep_grey_photographs(tmp_path, dtype, white):
+    path, grey = tmp_path / "photo.tiff", skimage.data.camera()
+    Image.fromarray((grey / 255 * white).astype(dtype)).save(path)
+    np.testing.assert_allclose(denoise.read_photograph(path)[..., 1], grey.astype(int), atol=1)
+    with Image.open(path) as photo:
+        expected = classify.preprocess(Image.fromarray(grey))
+        np.testing.assert_allclose(classify.preprocess(photo).mean(), expected.mean(), atol=0.01)
+
+
+def test_demo_refuses_a_photograph_with_a_nan(tmp_path, capsys):
+    Image.fromarray(np.full((80, 80), np.nan, "float32")).save(path := tmp_path / "photo.tiff")
+    with pytest.raises(SystemExit):
+        denoise.main(["--image", str(path)])
+    assert "grey levels must be finite" in capsys.readouterr().err
 
 
 def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
