@@ -1,6 +1,7 @@
 """Fast, exact convolution for JAX, built on `im2col`, `einsum` and their adjoints."""
 
 from jaxconv import compat
+from jaxconv._ops.chunks import PackedState as PackedState
 from jaxconv._ops.conv import conv, conv_kernel_grad, conv_transpose
 from jaxconv._ops.deform import deform_conv
 from jaxconv._ops.explain import explain

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block
@@ -89,6 +90,17 @@ def numbered_taps(x: Array, g: Geometry) -> Callable[[Index], Array]:
     """The function from a tap's number to what it reads in every window."""
     read_tap = tap_reader(x, g, Block.whole((x.shape[0], *g.out)).coordinates())
     return lambda tap: read_tap(unravel(tap, g.kernel))
+
+
+def reads_image(g: Geometry, tap: Index) -> Any:
+    """Whether `tap` reads the image, for each window."""
+    masks: Sequence[Array] = [
+        (at >= 0) & (at < a.size)
+        for axis, (a, t) in enumerate(zip(g.axes, unravel(tap, g.kernel)), 1)
+        if max(a.low, a.high) > 0
+        for at in [positions((1, *g.out, 1), axis) * a.stride + (t * a.dilation - a.low)]
+    ]
+    return functools.reduce(operator.and_, masks, np.True_)
 
 
 def gather_windows(x: Array, g: Geometry, block: Block) -> Array:

@@ -58,7 +58,7 @@ def _byte_einsum(spec: str, a: Array, b: Array) -> Array:
         return _byte_einsum(spec, moved(a), b) + offset(second, b)
     if b.dtype == np.uint8:
         return _byte_einsum(spec, a, moved(b)) + offset(first, a)
-    return jnp.einsum(spec, a, b, preferred_element_type=np.int32)
+    return jnp.einsum(spec, a, b, precision="default", preferred_element_type=np.int32)
 
 
 def loops_over_groups(p: Task) -> bool:

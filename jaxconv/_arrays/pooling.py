@@ -7,7 +7,7 @@ tap counts, so `collect` and its transpose `spread` serve both.
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,7 +25,6 @@ from jaxconv._arrays.loops import (
     materialize,
     positions,
     sum_terms,
-    unravel,
 )
 from jaxconv._arrays.overlap_add import sum_over_windows
 from jaxconv._arrays.padding import extend, extend_transpose, pad_zeros
@@ -40,10 +39,10 @@ _SHORT_ROW = 8  # A gather of fewer channels than this is not vectorised.
 def maximum(g: Geometry, dtype: np.dtype, target: Target, x: Array) -> Array:
     x, g, least = extend(x, g), g.extended(), lowest(dtype)
     if _by_lax(x, g, target):
-        return _reduce_window(x, least, lax.max, g)
+        return _reduce_window(x, least, _larger, g)
     # A maximum of slices of a padded image is at times a hundred times slower than this.
     read = gather.numbered_taps(x, g)
-    terms = (jnp.where(_inside(g, tap), read(tap), least) for tap in range(g.taps))
+    terms = (jnp.where(gather.reads_image(g, tap), read(tap), least) for tap in range(g.taps))
     return materialize(lambda: functools.reduce(lax.max, terms), target)
 
 
@@ -57,7 +56,7 @@ def winners(g: Geometry, dtype: np.dtype, target: Target, x: Array) -> Array:
         best, winner = carry
         tap = g.taps - 1 - number  # Going backward, a tie falls to the earlier tap.
         value = read(tap)
-        wins = _inside(g, tap) & ((value >= best) | (value != value))
+        wins = gather.reads_image(g, tap) & ((value >= best) | (value != value))
         best = best if loops else jnp.where(wins, value, best)
         return best, jnp.where(wins, jnp.asarray(tap, dtype), winner)
 
@@ -69,34 +68,44 @@ def winners(g: Geometry, dtype: np.dtype, target: Target, x: Array) -> Array:
 
 
 def collect(g: Geometry, dtype: np.dtype, target: Target, *arrays: Array) -> Array:
-    """Sums each window of `dx`. Takes `(dx,)`, or `(x, winners, dx)` for the winners alone."""
-    *steering, dx = arrays
+    """Sums each window of `dx`. Takes `(dx,)`, or `(winners, dx)` for the winners alone."""
+    won, dx = _steered(*arrays)
     dx, g = extend(dx, g), g.extended()
-    if not steering and _by_lax(dx, g, target):
+    if won is None and _by_lax(dx, g, target):
         return _reduce_window(dx.astype(dtype), np.zeros((), dtype), lax.add, g)
     read = gather.numbered_taps(dx, g)
 
     def term(tap: Index) -> Array:
-        return _if_won(read(tap), steering[1] if steering else None, tap).astype(dtype)
+        return _if_won(read(tap), won, tap).astype(dtype)
 
     return materialize(lambda: sum_terms(g.taps, term), target)
 
 
 def spread(g: Geometry, dtype: np.dtype, target: Target, *arrays: Array) -> Array:
-    """The transpose of `collect`. Takes `(dy,)` or `(x, winners, dy)`."""
-    *steering, dy = arrays
-    lax_can = dtypes.kind(dtype) >= dtypes.FLOAT and max(g.dilation) == 1
+    """The transpose of `collect`. Takes `(dy,)` or `(winners, dy)`.
+
+    lax's gradient of a maximum is never used: it passes over a NaN, lets padding win a tie, and
+    sums narrow floats in their own type.
+    """
+    won, dy = _steered(*arrays)
+    inner, dy = g.extended(), dy.astype(dtypes.widened(dy.dtype))
+    lax_can = won is None and dtypes.kind(dtype) >= dtypes.FLOAT and max(g.dilation) == 1
     if target.pools_fast and lax_can:
-        x = steering[0] if steering else jnp.zeros((dy.shape[0], *g.size, dy.shape[-1]), dtype)
-        forward = functools.partial(maximum if steering else collect, g, dy.dtype, target)
-        return jax.vjp(forward, x)[1](dy)[0]
-    inner, won = g.extended(), steering[1] if steering else None
-    dy = dy.astype(dtypes.widened(dy.dtype))
-    if dy.shape[-1] < _SHORT_ROW and max(g.taps, math.prod(g.stride)) <= UNROLL:
+        x = jnp.zeros((dy.shape[0], *inner.size, dy.shape[-1]), dy.dtype)
+        (dx,) = jax.vjp(functools.partial(collect, inner, dy.dtype, target), x)[1](dy)
+    elif target.fuses_slices and shifts.worth_placing(inner):
+        terms = (shifts.place(_if_won(dy, won, tap), tap, inner) for tap in range(g.taps))
+        dx = functools.reduce(lax.add, terms)
+    elif dy.shape[-1] < _SHORT_ROW and max(g.taps, math.prod(g.stride)) <= UNROLL:
         dx = _spread_by_phase(dy, won, inner, target)
     else:
         dx = materialize(lambda: _spread_by_gather(dy, won, inner), target)
     return extend_transpose(dx, g).astype(dtype)
+
+
+def _steered(*arrays: Array) -> tuple[Array | None, Array]:
+    """The winners, if there are any, and the values."""
+    return arrays[0] if len(arrays) > 1 else None, arrays[-1]
 
 
 def _spread_by_gather(dy: Array, won: Array | None, g: Geometry) -> Array:
@@ -159,12 +168,15 @@ def _by_lax(x: Array, g: Geometry, target: Target) -> bool:
     return target.pools_fast or g.taps > UNROLL or x.shape[-1] < _SHORT_ROW
 
 
+def _larger(a: Array, b: Array) -> Array:
+    """`lax.max`, in a form that XLA does not hand to its CPU library, which can drop a NaN."""
+    return lax.select(lax.gt(a, b) | lax.ne(a, a), a, b)
+
+
 def _reduce_window(x: Array, initial: np.ndarray, operation: Any, g: Geometry) -> Array:
     if any(min(pair) < 0 for pair in g.padding):  # lax's gradient does not crop.
         config = [(0, 0, 0), *((*pair, 0) for pair in g.padding), (0, 0, 0)]
         x, g = lax.pad(x, initial, config), g.map(lambda a: a.replace(low=0, high=0))
-    if x.dtype == bool:
-        operation = lax.bitwise_or
     kernel, stride, dilation = ((1, *each, 1) for each in (g.kernel, g.stride, g.dilation))
     padding = [(0, 0), *g.padding, (0, 0)]
     return lax.reduce_window(x, initial, operation, kernel, stride, padding, None, dilation)
@@ -175,17 +187,6 @@ def _reader(x: Array, g: Geometry, target: Target) -> Callable[[Index], Array]:
     sliced = target.fuses_slices or x.shape[-1] < _SHORT_ROW
     small = g.taps <= CHUNK and g.reach <= 2 * g.pixels
     return shifts.tap_reader(x, g) if sliced and small else gather.numbered_taps(x, g)
-
-
-def _inside(g: Geometry, tap: Index) -> Any:
-    """Whether `tap` reads the image, for each window."""
-    masks: Sequence[Array] = [
-        (at >= 0) & (at < a.size)
-        for axis, (a, t) in enumerate(zip(g.axes, unravel(tap, g.kernel)), 1)
-        if max(a.low, a.high) > 0
-        for at in [positions((1, *g.out, 1), axis) * a.stride + (t * a.dilation - a.low)]
-    ]
-    return functools.reduce(operator.and_, masks, np.True_)
 
 
 def _if_won(values: Array, winner: Array | None, tap: Index) -> Array:

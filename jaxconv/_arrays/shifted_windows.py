@@ -60,28 +60,35 @@ class Layer:
 class Forward:
     layer: Layer
 
-    def __call__(self, target: Target, *operands: Array) -> list[Array]:
-        p = self.layer.task(operands[0].shape[0], target)
+    def __call__(self, target: Target, x: Array, *rest: Array) -> list[Array]:
+        p = self.layer.task(x.shape[0], target)
         if p.empty:
             return [jnp.zeros(p.result_shape, p.dtype)]
-        return [_forward(p, *self.layer.operands(*operands))]
+        if self.layer.problem.custom_vjp:  # Only JAX's own gradient needs a wide image to sum in.
+            x = x.astype(p.operand_dtype)
+        return [_forward(p, *self.layer.operands(x, *rest))]
 
 
-@dataclasses.dataclass(frozen=True)
-class Gradients:
-    layer: Layer
+class WithCustomVjp(Forward):
+    def __call__(self, target: Target, *operands: Array) -> list[Array]:
+        return _with_custom_vjp(Forward(self.layer), target, *operands)
 
-    def __call__(self, target: Target, *arrays: Array) -> list[Array]:
-        *given, dy = arrays
-        p, wide = (
-            self.layer.task(dy.shape[0], target),
-            [a.astype(dtypes.widened(a.dtype)) for a in given],
-        )
-        if p.empty:
-            return list(map(jnp.zeros_like, wide))
-        grads = _gradients(p, self.layer.operands(*given), dy)
-        return list(jax.vjp(self.layer.operands, *wide)[1](grads))
 
+def _save(f: Forward, target: Target, *operands: Array) -> tuple[list[Array], Sequence[Array]]:
+    return f(target, *operands), operands
+
+
+def _pull_back(f: Forward, target: Target, operands: Any, cts: list[Array]) -> tuple[Array, ...]:
+    (x, *rest), (dy,) = operands, cts
+    p = f.layer.task(dy.shape[0], target)
+    if p.empty:
+        return tuple(map(jnp.zeros_like, operands))
+    grads = _gradients(p, f.layer.operands(x.astype(p.operand_dtype), *rest), dy)
+    return jax.vjp(f.layer.operands, *operands)[1](grads)
+
+
+_with_custom_vjp = jax.custom_vjp(Forward.__call__, nondiff_argnums=(0, 1))
+_with_custom_vjp.defvjp(_save, _pull_back)
 
 _store = functools.partial(write, differentiable=True)
 

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxconv._ops.layout import Layout
@@ -39,13 +40,18 @@ class Compute:
     precision: Any
     preferred_element_type: Any  # Checked against the operands' types.
     planning: Planning
+    custom_vjp: bool = False
 
     @classmethod
     def parse(
-        cls, groups: Any, precision: Any, preferred_element_type: Any, *planning: Any
+        cls, groups: Any, precision: Any, preferred_element_type: Any, *rest: Any
     ) -> "Compute":
+        """`rest` is `(algorithm, workspace, exact, custom_vjp)`."""
+        *planning, custom_vjp = rest
         groups, precision = integer("groups", groups, 1), dtypes.precision(precision)
-        return cls(groups, precision, preferred_element_type, Planning.parse(*planning))
+        return cls(
+            groups, precision, preferred_element_type, Planning.parse(*planning), bool(custom_vjp)
+        )
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -55,10 +61,30 @@ def as_array(name: str, value: Any) -> Any:
             raise TypeError(
                 f"{name} must hold numbers, got PRNG keys. Pass jax.random.key_data({name})."
             )
+        if isinstance(value, np.ndarray):
+            _check_narrowing(name, value)
         return value
     if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
     raise TypeError(f"{name} must be an array, got {type(value).__name__}. Use jnp.asarray.")
+
+
+def converted(name: str, value: Any) -> jax.Array:
+    """`jnp.asarray`, for a drop-in whose original takes lists too."""
+    return jnp.asarray(as_array(name, value) if isinstance(value, np.ndarray) else value)
+
+
+def _check_narrowing(name: str, a: np.ndarray) -> None:
+    """JAX wraps NumPy's 64-bit integers round without a word, where it warns of floats."""
+    if a.dtype.kind not in "iu" or a.size == 0 or (dtype := dtypes.of(a)) == a.dtype:
+        return
+    stored = a[*(slice(None if stride else 1) for stride in a.strides)]  # It may be a broadcast.
+    for value in (int(stored.min()), int(stored.max())):
+        if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+            raise ValueError(
+                f"{name} holds {value}, but JAX would narrow its {a.dtype} to {dtype}. Pass "
+                "smaller numbers, or call jax.config.update('jax_enable_x64', True) first."
+            )
 
 
 class Operands(NamedTuple):
@@ -138,6 +164,7 @@ def pass_problem(
     operand_dtype, dtype = dtypes.pass_types(
         operands[0], operands[1], compute.preferred_element_type
     )
+    given = max(map(dtypes.of, operands), key=dtypes.kind)
     problem = Problem(
         op,
         geometry,
@@ -146,8 +173,9 @@ def pass_problem(
         operand_dtype,
         features,
         groups,
-        compute.precision,
+        dtypes.precision_for(compute.precision, given, dtypes.accumulator(operand_dtype, dtype)),
         **vars(compute.planning),
+        custom_vjp=compute.custom_vjp,
     )
     check_algorithm(problem)
     return problem

@@ -1,7 +1,7 @@
 """The arguments of a streaming step, checked and turned into those of a convolution."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,21 @@ from jaxconv._ops.options import axis_paddings, is_sequence, per_axis, require_s
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import spans
 from jaxconv._spec.sizes import Shape
+
+
+class PackedState(NamedTuple):
+    """The state of a packed stream: its last inputs, and the id of its last step.
+
+    `ids` has the batch's shape. Where it is None, the next step continues the same segment.
+    """
+
+    inputs: Any
+    ids: Any
+
+
+# Pickles and exported programs store this name.
+PackedState.__module__ = "jaxconv"
+jax.export.register_namedtuple_serialization(PackedState, serialized_name="jaxconv.PackedState")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,27 +87,32 @@ class Chunk:
                 f"{fewer + self.stride}. Keep the rest for the next chunk, or pad the last one."
             )
 
-    def checked_state(self, state: Any, history: int, formula: str) -> Any:
-        if state is None:
-            return None
-        state = as_array("state", state)
-        if state.shape != self._shape(history):
+    def checked_state(self, state: Any, history: int, formula: str) -> PackedState:
+        """Any form of state as a pair, with None for what it does not give."""
+        inputs, ids = state if is_pair(state) else (state, None)
+        inputs = None if inputs is None else as_array("state", inputs)
+        if inputs is not None and inputs.shape != self._shape(history):
             raise ValueError(
                 f"state must hold the last {formula} = {history} inputs, in shape "
-                f"{self._shape(history)}, got {state.shape}. Start with state=None."
+                f"{self._shape(history)}, got {inputs.shape}. Start with state=None."
             )
-        return state
+        return PackedState(inputs, self._ids("state.ids", ids, "example", ()))
 
     def checked_ids(self, segment_ids: Any) -> Any:
-        ids = as_array("segment_ids", segment_ids)
-        expected = (*self.axes.split(self.name, self.array.shape)[0], self.steps)
-        if self.stride != 1:
+        if segment_ids is not None and self.stride != 1:
             raise ValueError(f"segment_ids need stride=1 on time, got {self.stride}.")
+        return self._ids("segment_ids", segment_ids, "step", (self.steps,))
+
+    def _ids(self, name: str, value: Any, each: str, time: Shape) -> Any:
+        if value is None:
+            return None
+        ids = as_array(name, value)
+        expected = (*self.axes.split(self.name, self.array.shape)[0], *time)
         if dtypes.kind(ids.dtype) > dtypes.INTEGER:
-            raise TypeError(f"segment_ids must be integers, such as int32, got {ids.dtype}.")
+            raise TypeError(f"{name} must be integers, such as int32, got {ids.dtype}.")
         if ids.shape != expected:
             raise ValueError(
-                f"segment_ids must have one id per step, in shape {expected}, got {ids.shape}."
+                f"{name} must have one id per {each}, in shape {expected}, got {ids.shape}."
             )
         return ids
 
@@ -109,6 +129,10 @@ class Chunk:
     def _shape(self, steps: int) -> Shape:
         batch, (_, *size), channels = self.axes.split(self.name, self.array.shape)
         return self.axes.join(batch, (steps, *size), channels)
+
+
+def is_pair(state: Any) -> bool:
+    return isinstance(state, tuple) and len(state) == 2
 
 
 def _time_first(name: str, value: Any, rank: int) -> Shape:

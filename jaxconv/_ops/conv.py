@@ -73,10 +73,8 @@ def conv(
             neighbouring windows, so a causal layer sees traces of the future. On an accelerator
             it also lets `"autotune"` add weights of zero, which can spread a NaN. Naming a
             lowering overrides this.
-        custom_vjp: Whether to differentiate through `jax.custom_vjp`. Pass `False` for `jax.jvp`
-            and `jax.linear_transpose`, which JAX refuses on such a function, and under
-            `grad(vmap(...))`, where it builds one kernel gradient per example. The gradients are
-            the same, and as fast.
+        custom_vjp: Whether the gradients come from `jax.custom_vjp` rules. `False` transposes the
+            pass directly. Either gives the same gradients as fast, under every transformation.
 
     Returns:
         `(*batch, *out, O)`, or channels first `(*batch, O, *out)`.
@@ -87,9 +85,11 @@ def conv(
         kernel,
         (stride, padding, dilation, padding_mode),
         layout,
-        Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact),
+        Compute.parse(
+            groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
+        ),
     )
-    return run_pass(problem, axes, bool(custom_vjp), x, kernel)
+    return run_pass(problem, axes, x, kernel)
 
 
 def conv_transpose(
@@ -131,7 +131,7 @@ def conv_transpose(
             and `"CAUSAL"`, and otherwise the smallest size plus `output_padding`.
         output_padding: Added to the smallest size; below the stride.
 
-    The other options are those of `conv`, `custom_vjp=False` for forward mode included.
+    The other options are those of `conv`.
 
     Returns:
         `(*batch, *S, C)`, or channels first `(*batch, C, *S)`.
@@ -143,9 +143,11 @@ def conv_transpose(
         (output_shape, output_padding),
         (stride, padding, dilation, padding_mode),
         layout,
-        Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact),
+        Compute.parse(
+            groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
+        ),
     )
-    return run_pass(problem, axes, bool(custom_vjp), y, kernel)
+    return run_pass(problem, axes, y, kernel)
 
 
 def conv_kernel_grad(
@@ -180,7 +182,7 @@ def conv_kernel_grad(
         dy: Shaped like the result of `conv`.
         kernel_size: `K`, a sequence with one size per spatial axis.
 
-    The other options are those of `conv`, `custom_vjp=False` for forward mode included.
+    The other options are those of `conv`.
 
     Returns:
         `(*K, C/groups, O)`, or channels first `(O, C/groups, *K)`.
@@ -202,15 +204,17 @@ def conv_kernel_grad(
         channels,
         features,
         (x, dy),
-        Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact),
+        Compute.parse(
+            groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
+        ),
     )
-    return run_pass(problem, axes, bool(custom_vjp), x, dy)
+    return run_pass(problem, axes, x, dy)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def run_pass(p: Problem, axes: Layout, custom_vjp: bool, *operands: Any) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def run_pass(p: Problem, axes: Layout, *operands: Any) -> Array:
     *roles, result = ROLES[p.op]
     if not dtypes.are_bytes(*(a.dtype for a in operands)):
         operands = tuple(a.astype(p.operand_dtype) for a in operands)
     inner = map(axes.inward, roles, operands)
-    return axes.outward(result, autodiff.apply(p, *inner, custom_vjp=custom_vjp))
+    return axes.outward(result, autodiff.apply(p, *inner))

@@ -1,7 +1,6 @@
 """Deformable convolution."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,13 +9,12 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._arrays.shifted_windows import Forward, Gradients, Layer
+from jaxconv._arrays.shifted_windows import Forward, Layer, WithCustomVjp
 from jaxconv._ops.arguments import Compute, as_array, forward_problem
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, integer
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.leading_axes import Mapped
-from jaxconv._primitive.operation import sharded_like
 from jaxconv._primitive.over_batch import Blockwise, Cell, over_batch
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Problem
@@ -62,14 +60,16 @@ def deform_conv(
         offset_groups: `G`. Each of `G` equal runs of channels has its own offsets and mask. By
             default it is read from the shape of `offsets`.
 
-    The other options are those of `conv`, `custom_vjp=False` for forward mode included. There is
-    one algorithm, so `exact` changes nothing. Integer operands are converted to float32.
+    The other options are those of `conv`. There is one algorithm, so `exact` changes nothing.
+    Integer operands are converted to float32.
     """
     x, kernel, offsets = as_array("x", x), as_array("kernel", kernel), as_array("offsets", offsets)
     mask = None if mask is None else as_array("mask", mask)
     if dtypes.kind(jnp.result_type(dtypes.of(x), dtypes.of(kernel))) < dtypes.FLOAT:
         kernel, x = kernel.astype("float32"), x.astype("float32")
-    compute = Compute.parse(groups, precision, preferred_element_type, "auto", workspace, exact)
+    compute = Compute.parse(
+        groups, precision, preferred_element_type, "auto", workspace, exact, custom_vjp
+    )
     p, axes = forward_problem(x, kernel, (stride, padding, dilation, padding_mode), layout, compute)
     g, batch = p.geometry, axes.split("x", x.shape)[0]
     if g.rank > 3:
@@ -88,11 +88,11 @@ def deform_conv(
         raise ValueError(f"offset_groups={offset_groups} must divide the {p.channels} channels.")
     if g.extended().pixels * offset_groups >= INDEX_LIMIT:
         raise ValueError(f"x of shape {x.shape} has 2**31 pixels or more in one example.")
-    return _convolve(p, axes, offset_groups, bool(custom_vjp), x, kernel, offsets, mask)
+    return _convolve(p, axes, offset_groups, x, kernel, offsets, mask)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _convolve(p: Problem, axes: Layout, offset_groups: int, custom_vjp: bool, *given: Any) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _convolve(p: Problem, axes: Layout, offset_groups: int, *given: Any) -> Array:
     roles = zip(("x", "kernel", "y", "y"), given)
     arrays = [axes.inward(role, a) for role, a in roles if a is not None]
     batch = p.batch_shape(arrays[0].shape)
@@ -106,7 +106,15 @@ def _convolve(p: Problem, axes: Layout, offset_groups: int, custom_vjp: bool, *g
     ]
     operands = list(map(autodiff.vary, operands, autodiff.replicated_axes(*operands)))
     layer = Layer(p, offset_groups)
-    return axes.outward("y", (_with_custom_vjp if custom_vjp else _forward)(layer, *operands))
+    f = Blockwise(
+        "deform_conv",
+        Forward(layer),
+        Mapped(tuple(i != 1 for i in range(len(operands))), (True,)),  # All but the kernel.
+        (Cell(p.shape("y", ()), p.dtype),),
+        p.geometry.extended().pixels * offset_groups,
+        reverse=WithCustomVjp(layer) if p.custom_vjp else None,
+    )
+    return axes.outward("y", over_batch(f, len(batch), *operands)[0])
 
 
 def _wide(a: Array) -> Array:
@@ -115,40 +123,3 @@ def _wide(a: Array) -> Array:
 
 def _floating(a: Array) -> Array:
     return _wide(a) if dtypes.kind(a.dtype) == dtypes.FLOAT else a.astype("float32")
-
-
-def _run(layer: Layer, compute: Any, batched: Mapped, cells: Any, *operands: Array) -> list[Array]:
-    p = layer.problem
-    rows = p.geometry.extended().pixels * layer.offset_groups
-    f = Blockwise("deform_conv", compute(layer), batched, tuple(cells), rows)
-    return over_batch(f, len(p.batch_shape(operands[0].shape)), *operands)
-
-
-def _per_example(operands: Sequence[Array]) -> tuple[bool, ...]:
-    """All but the kernel."""
-    return tuple(i != 1 for i in range(len(operands)))
-
-
-def _forward(layer: Layer, *operands: Array) -> Array:
-    cell = Cell(layer.problem.shape("y", ()), layer.problem.dtype)
-    return _run(layer, Forward, Mapped(_per_example(operands), (True,)), [cell], *operands)[0]
-
-
-def _save(layer: Layer, x: Array, *rest: Array) -> tuple[Array, tuple[Array, ...]]:
-    operands = (x.astype(layer.problem.operand_dtype), *rest)  # This rule needs no wide image.
-    return _forward(layer, *operands), operands
-
-
-def _pull_back(layer: Layer, operands: Any, dy: Array) -> tuple[Array, ...]:
-    has_batch, rank = _per_example(operands), layer.problem.geometry.rank
-    cells = (
-        Cell(a.shape[-rank - 1 :] if each else a.shape, dtypes.widened(a.dtype))
-        for a, each in zip(operands, has_batch)
-    )
-    with dtypes.enabled(dy.dtype, *(a.dtype for a in operands)):
-        grads = _run(layer, Gradients, Mapped((*has_batch, True), has_batch), cells, *operands, dy)
-        return tuple(map(sharded_like, grads, map(jax.typeof, operands)))
-
-
-_with_custom_vjp = jax.custom_vjp(lambda *args: _save(*args)[0], nondiff_argnums=(0,))
-_with_custom_vjp.defvjp(_save, _pull_back)

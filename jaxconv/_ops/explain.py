@@ -145,9 +145,16 @@ def explain(
 
     The other options are those of `conv`.
     """
+    if callable(x):
+        raise TypeError(
+            f"explain takes one layer's input and kernel, got a {type(x).__name__}. For a model "
+            "or a function, call jaxconv.swap(model).explain(x)."
+        )
     x, kernel = as_array("x", x), as_array("kernel", kernel)
     window = (stride, padding, dilation, padding_mode)
-    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
+    compute = Compute.parse(
+        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
+    )
     if transposed:
         size = (output_shape, output_padding)
         problem, axes = transposed_problem(x, kernel, size, window, layout, compute)

@@ -13,6 +13,10 @@ from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Op, Problem
 from jaxconv._spec.sizes import Shape
 
+_NO_CHANNELS = (
+    " For arrays with no channel axes, call jaxconv.compat.signal.correlate(x, kernel, 'valid')."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -49,7 +53,7 @@ class Layout:
             axes = "(O, C/groups, *K)" if self.channels_first else "(*K, C/groups, O)"
             raise ValueError(
                 f"kernel must have shape {axes} with at least one spatial axis, none of them "
-                f"empty, got {shape}."
+                f"empty, got {shape}." + (_NO_CHANNELS if len(shape) < 3 else "")
             )
         if self.channels_first:
             return shape[2:], shape[1], shape[0]
@@ -96,10 +100,20 @@ class Layout:
             )
         return depth // g.taps if flatten else depth
 
-    def patch_problem(self, op: Op, g: Geometry, channels: int, dtype: np.dtype) -> Problem:
+    def patch_problem(
+        self, op: Op, g: Geometry, channels: int, dtype: np.dtype, custom_vjp: bool
+    ) -> Problem:
         """Channels first, each channel is an example of its own, so nothing is transposed."""
         channels = 1 if self.channels_first else channels
-        return Problem(op, g, channels, dtype, dtype, taps_first=self.channels_first)
+        return Problem(
+            op,
+            g,
+            channels,
+            dtype,
+            dtype,
+            custom_vjp=bool(custom_vjp),
+            taps_first=self.channels_first,
+        )
 
     def planes_inward(self, a: Array) -> Array:
         return a[..., None] if self.channels_first else a

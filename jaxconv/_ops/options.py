@@ -47,7 +47,7 @@ def choice(name: str, value: Any, allowed: Iterable[str]) -> str:
     raise error(f"{name} must be one of {list(by_lowercase.values())}, got {value!r}.")
 
 
-def _each_axis(name: str, value: Any, rank: int) -> list[Any]:
+def each_axis(name: str, value: Any, rank: int) -> list[Any]:
     if not is_sequence(value):
         return [value] * rank
     if len(value) != rank:
@@ -56,7 +56,7 @@ def _each_axis(name: str, value: Any, rank: int) -> list[Any]:
 
 
 def per_axis(name: str, value: Any, rank: int, least: int) -> Shape:
-    return tuple(integer(name, entry, least) for entry in _each_axis(name, value, rank))
+    return tuple(integer(name, entry, least) for entry in each_axis(name, value, rank))
 
 
 def sizes(name: str, value: Any, rank: int | None = None, least: int = 1) -> Shape:
@@ -84,7 +84,7 @@ def _padding(value: Any, extents: Shape) -> tuple[str | Shape, ...]:
 
 
 def axis_paddings(value: Any, extents: Shape) -> tuple[str | Shape, ...]:
-    entries = _each_axis("padding", value, len(extents))
+    entries = each_axis("padding", value, len(extents))
     if any(is_sequence(entry) and len(entry) != 2 for entry in entries):
         raise ValueError(f"padding takes an int or a (low, high) pair per axis, got {value!r}.")
     return tuple(map(_axis_padding, entries, extents))
@@ -93,6 +93,11 @@ def axis_paddings(value: Any, extents: Shape) -> tuple[str | Shape, ...]:
 def _axis_padding(entry: Any, span: int) -> str | Shape:
     if not isinstance(entry, str):
         return per_axis("padding", entry, 2, 1 - INDEX_LIMIT)
+    if entry.lower() in (*_MODES, *_NUMPY_MODES):
+        raise ValueError(
+            f"padding says how much to pad, but {entry!r} says with what. Write "
+            f"padding='SAME', padding_mode={entry.lower()!r}."
+        )
     name = choice("padding", entry, ("VALID", "SAME", "SAME_LOWER", "CAUSAL", "FULL"))
     return {"VALID": (0, 0), "FULL": (span - 1, span - 1)}.get(name, name)
 
@@ -124,7 +129,7 @@ class Window:
         rank = len(kernel)
         modes = [
             choice("padding_mode", mode, (*_MODES, *_NUMPY_MODES))
-            for mode in _each_axis("padding_mode", padding_mode, rank)
+            for mode in each_axis("padding_mode", padding_mode, rank)
         ]
         stride = per_axis("stride", stride, rank, 1)
         dilation = per_axis("dilation", dilation, rank, 1)

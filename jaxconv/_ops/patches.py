@@ -53,7 +53,7 @@ def im2col(
         flatten: Whether to merge the tap and channel axes.
         dtype: The dtype returned; by default that of `x`.
 
-    The other options are those of `conv`, `custom_vjp=False` for forward mode included.
+    The other options are those of `conv`.
 
     Returns:
         `(*batch, *out, prod(K)*C)`, or channels first `(*batch, C*prod(K), *out)`. Unflattened,
@@ -64,8 +64,8 @@ def im2col(
     axes = Layout.parse(layout, window.rank)
     _, size, channels = axes.split("x", x.shape)
     result = dtypes.result_type("dtype", dtype, dtypes.of(x))
-    problem = axes.patch_problem(Op.IM2COL, window.over(size), channels, result)
-    return _im2col(problem, axes, bool(flatten), bool(custom_vjp), x, _fill(fill_value, result))
+    problem = axes.patch_problem(Op.IM2COL, window.over(size), channels, result, custom_vjp)
+    return _im2col(problem, axes, bool(flatten), x, _fill(fill_value, result))
 
 
 def col2im(
@@ -104,7 +104,7 @@ def col2im(
         dtype: The dtype returned; sums are at least this wide. By default that of `cols`, but
             int32 for a sum of bools and float32 for a mean of integers or bools.
 
-    The other options are those of `conv`, `custom_vjp=False` for forward mode included.
+    The other options are those of `conv`.
 
     Returns:
         `(*batch, *S, C)`, or channels first `(*batch, C, *S)`.
@@ -123,8 +123,8 @@ def col2im(
             f"dtype={result} cannot hold a {reduce} of {cols.dtype}; the default is {default}."
         )
     channels = axes.column_channels(cols.shape, geometry, bool(flatten))
-    problem = axes.patch_problem(Op.COL2IM, geometry, channels, result)
-    return _col2im(problem, axes, bool(flatten), mean, bool(custom_vjp), cols)
+    problem = axes.patch_problem(Op.COL2IM, geometry, channels, result, custom_vjp)
+    return _col2im(problem, axes, bool(flatten), mean, cols)
 
 
 def _fill(value: Any, dtype: np.dtype) -> Any:
@@ -172,14 +172,13 @@ def _on_ones(p: Problem, dtype: DTypeLike) -> Array:
     """im2col of one single-channel image of ones."""
     ones = jnp.ones((*p.geometry.size, 1), dtype)
     problem = p.replace(op=Op.IM2COL, channels=1, dtype=ones.dtype)
-    return autodiff.apply(problem, ones, custom_vjp=False)
+    return autodiff.apply(problem, ones)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _im2col(
-    p: Problem, axes: Layout, flatten: bool, custom_vjp: bool, x: Array, fill: Any
-) -> Array:
-    columns = autodiff.apply(p, axes.planes_inward(_of_kind(x, p.dtype)), custom_vjp=custom_vjp)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@autodiff.with_casts
+def _im2col(p: Problem, axes: Layout, flatten: bool, x: Array, fill: Any) -> Array:
+    columns = autodiff.apply(p, axes.planes_inward(_of_kind(x, p.dtype)))
     if fill is not None:
         inside = lax.broadcast_to_rank(_on_ones(p, bool), columns.ndim)
         columns = jnp.where(inside, columns, lax.stop_gradient(fill).astype(p.dtype))
@@ -187,19 +186,18 @@ def _im2col(
     return axes.flatten_columns(columns) if flatten else columns
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
-def _col2im(
-    p: Problem, axes: Layout, flatten: bool, mean: bool, custom_vjp: bool, cols: Array
-) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@autodiff.with_casts
+def _col2im(p: Problem, axes: Layout, flatten: bool, mean: bool, cols: Array) -> Array:
     columns = axes.planes_inward(
         axes.unflatten_columns(cols, p.geometry.kernel) if flatten else cols
     )
     wide = dtypes.accumulator(p.dtype, p.dtype)
     columns = _of_kind(columns, wide)
     if not mean:
-        return axes.planes_outward(autodiff.apply(p, columns, custom_vjp=custom_vjp))
-    total = autodiff.apply(p.replace(dtype=wide), columns, custom_vjp=custom_vjp)
+        return axes.planes_outward(autodiff.apply(p, columns))
+    total = autodiff.apply(p.replace(dtype=wide), columns)
     counting = p.replace(channels=1, dtype=dtypes.INT32)
-    count = autodiff.apply(counting, _on_ones(p, np.int32), custom_vjp=False)
+    count = autodiff.apply(counting, _on_ones(p, np.int32))
     count = lax.broadcast_to_rank(jnp.maximum(count, 1).astype(wide), total.ndim)
     return axes.planes_outward((total / count).astype(p.dtype))

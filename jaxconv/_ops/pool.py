@@ -15,6 +15,7 @@ from jaxconv._arrays import pooling
 from jaxconv._ops.arguments import as_array
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
+from jaxconv._primitive import autodiff
 from jaxconv._primitive.leading_axes import Mapped
 from jaxconv._primitive.over_batch import Blockwise, Cell, over_batch
 from jaxconv._spec import dtypes
@@ -110,6 +111,7 @@ def pool_maximum(g: Geometry, axes: Layout, x: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@autodiff.with_casts
 def pool_mean(g: Geometry, axes: Layout, divisor: int | Geometry, x: Array) -> Array:
     """A `Geometry` as the divisor stands for the number of its taps that read its input."""
     x = x if dtypes.kind(x.dtype) >= dtypes.FLOAT else x.astype("float32")
@@ -138,7 +140,7 @@ def window_sum(g: Geometry, x: Array) -> Array:
 
 def maximum_gradient(g: Geometry, x: Array, dy: Array) -> Array:
     forward, backward = (_Step(f, g, x.dtype) for f in (pooling.collect, pooling.spread))
-    return _run(backward, *_steering(g, x), dy, adjoint=forward)
+    return _run(backward, _winners(g, x), dy, adjoint=forward)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,13 +151,11 @@ class _AtWinners:
 
     def __call__(self, x: Array, dx: Array) -> Array:
         forward, backward = (_Step(f, self.g, x.dtype) for f in (pooling.collect, pooling.spread))
-        return _run(forward, *_steering(self.g, x), dx, adjoint=backward)
+        return _run(forward, _winners(self.g, x), dx, adjoint=backward)
 
 
-def _steering(g: Geometry, x: Array) -> tuple[Array, Array]:
-    """A CPU's gradient reads the winners, and an accelerator's reads `x`. XLA drops the other."""
-    x, narrowest = lax.stop_gradient(x), np.min_scalar_type(-g.taps)
-    return x, _run(_Step(pooling.winners, g, narrowest), x)
+def _winners(g: Geometry, x: Array) -> Array:
+    return _run(_Step(pooling.winners, g, np.min_scalar_type(-g.taps)), lax.stop_gradient(x))
 
 
 @dataclasses.dataclass(frozen=True)

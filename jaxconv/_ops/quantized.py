@@ -58,7 +58,7 @@ def quantized_conv(
             f"x and kernel must be int8 or uint8, got {x.dtype} and {kernel.dtype}. "
             "Quantize them first, or use conv."
         )
-    compute = Compute.parse(groups, None, INT32, algorithm, workspace, True)
+    compute = Compute.parse(groups, None, INT32, algorithm, workspace, True, False)
     window = (stride, padding, dilation, padding_mode)
     signed = [jax.ShapeDtypeStruct(a.shape, np.int8) for a in (x, kernel)]
     p, axes = forward_problem(signed[0], signed[1], window, layout, compute)
@@ -97,6 +97,7 @@ def _signed(a: Array, zero: Array | None) -> tuple[Array, Array | None]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@autodiff.with_casts
 def _quantized(
     p: Problem, axes: Layout, x: Array, kernel: Array, x_zero: Array | None, zero: Array | None
 ) -> Array:
@@ -109,7 +110,7 @@ def _quantized(
         channels, groups = x.shape[-1], x.shape[-1] // kernel.shape[-2]
         sizes = {"channels": channels, "features": kernel.shape[-1], "groups": groups}
         q = p.replace(**sizes, operand_dtype=x.dtype, algorithm=algorithm)
-        return autodiff.apply(q, x, kernel, custom_vjp=False)
+        return autodiff.apply(q, x, kernel)
 
     def per_feature(values: Array, like: Array) -> Array:
         return lax.broadcast_to_rank(values, like.ndim)

@@ -63,15 +63,17 @@ def sharded_conv(
         spec: How `x` and the result are split: over batch and spatial axes, not channels. The
             kernel is replicated.
 
-    The other arguments are those of `conv`, `custom_vjp=False` for forward mode included.
+    The other arguments are those of `conv`.
     """
     x, kernel = as_array("x", x), as_array("kernel", kernel)
     options = (stride, padding, dilation, padding_mode)
     axes, window, size, channels = forward_window(x, kernel, options, layout, groups)
-    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
+    compute = Compute.parse(
+        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
+    )
     tiles = _Tiles.of(mesh, spec, axes, x.shape, window, window.place(size))
     problem = pass_problem(Op.FORWARD, tiles.geometry, *channels, (x, kernel), compute)
-    return _run(problem, tiles, bool(custom_vjp), x, kernel)
+    return _run(problem, tiles, x, kernel)
 
 
 def sharded_conv_transpose(
@@ -108,11 +110,13 @@ def sharded_conv_transpose(
     y, kernel = as_array("y", y), as_array("kernel", kernel)
     options = (stride, padding, dilation, padding_mode)
     axes, window, out, channels = transposed_window(y, kernel, options, layout, groups)
-    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
+    compute = Compute.parse(
+        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
+    )
     size = window.source(out, output_shape, output_padding)
     tiles = _Tiles.of(mesh, spec, axes, y.shape, window, window.place(size))
     problem = pass_problem(Op.INPUT_GRAD, tiles.geometry, *channels, (y, kernel), compute)
-    return _run(problem, tiles, bool(custom_vjp), y, kernel)
+    return _run(problem, tiles, y, kernel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,28 +184,29 @@ def _split(window: Window, g: Geometry, axis: int, name: str, shards: int) -> ha
     return halo.check(resized(g.size[axis]), axis, resized)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(p: Problem, tiles: _Tiles, custom_vjp: bool, a: Array, kernel: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(p: Problem, tiles: _Tiles, a: Array, kernel: Array) -> Array:
     mesh, spec = tiles.sharding.mesh, tiles.sharding.spec
+    # Every device shares the kernel, so the parts of its gradient stay wide until they are summed.
+    p, kernel = widening.widen(p, "kernel", kernel.astype(p.operand_dtype), across_devices=True)
 
     def on_each_device(a: Array, kernel: Array) -> Array:
         a = tiles.axes.inward("x", a.astype(p.operand_dtype))
-        kernel = tiles.axes.inward("kernel", kernel.astype(p.operand_dtype))
+        kernel = tiles.axes.inward("kernel", kernel)
         if p.op is Op.FORWARD:
             # Going backward, halos are added to their owners' sums.
             wide, a = widening.widen(p, "x", a, across_devices=True) if tiles.splits else (p, a)
-            result = autodiff.apply(wide, tiles.exchange(a), kernel, custom_vjp=custom_vjp)
+            result = autodiff.apply(wide, tiles.exchange(a), kernel)
         else:
             wide = p.replace(dtype=p.accumulator)  # Halos are added to their owners' sums.
-            result = tiles.exchange_transpose(
-                autodiff.apply(wide, a, kernel, custom_vjp=custom_vjp)
-            )
+            result = tiles.exchange_transpose(autodiff.apply(wide, a, kernel))
         return tiles.axes.outward("x", result.astype(p.dtype))
 
     if mesh.explicit_axes:
         a, kernel = jax.sharding.reshard(
             (a, kernel), (tiles.sharding, NamedSharding(mesh, jax.P()))
         )
-    return jax.shard_map(on_each_device, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec)(
-        a, kernel
-    )
+    # Without automatic casts, JAX's own transposes of slices and pads fail its check of types.
+    checked, specs = jax.auto_pcast.value, (spec, jax.P())
+    f = jax.shard_map(on_each_device, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=checked)
+    return f(a, kernel)

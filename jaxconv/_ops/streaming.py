@@ -13,10 +13,11 @@ from jaxconv._arrays.loops import positions
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.segments import steps_since_change, within_segment
 from jaxconv._ops.arguments import Compute, as_array, forward_problem, transposed_problem
-from jaxconv._ops.chunks import Chunk
+from jaxconv._ops.chunks import Chunk, PackedState, is_pair
 from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PerAxis
+from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import sharded_like
 from jaxconv._primitive.packed import packed_conv
 from jaxconv._spec.problem import Op, Problem
@@ -25,7 +26,7 @@ from jaxconv._spec.problem import Op, Problem
 def causal_conv_step(
     x: ArrayLike,
     kernel: ArrayLike,
-    state: ArrayLike | None = None,
+    state: ArrayLike | PackedState | None = None,
     *,
     stride: PerAxis = 1,
     padding: Padding = "SAME",
@@ -39,7 +40,7 @@ def causal_conv_step(
     workspace: int | None = None,
     exact: bool = True,
     custom_vjp: bool = True,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Any]:
     """Convolves the next chunk of a signal, given the inputs that came before it.
 
     >>> import jax.numpy as jnp, jaxconv
@@ -60,34 +61,39 @@ def causal_conv_step(
             stride, 0 included.
         kernel: `(k, *K, C/groups, O)`, or channels first `(O, C/groups, k, *K)`.
         state: The last `span - stride` inputs, oldest first, laid out like `x`. `None` means zeros.
+            It may also be the pair `(inputs, ids)` that a packed step returned.
         stride: An int for time alone, or one per axis. On time it is at most `span`.
         padding: As for `conv`, but for the axes `S` alone.
         dilation: An int for time alone, or one per axis.
         segment_ids: Integers of shape `(*batch, T)`, at stride 1. A tap reads zero across a change
-            of id, and the state returned is zero before the last change. The first segment
-            continues `state`.
+            of id, between chunks too. The first segment continues a `state` that is a bare array.
 
-    The other options are those of `conv`, `custom_vjp=False` for forward mode included.
+    The other options are those of `conv`.
 
     Returns:
-        The `T / stride` outputs, and the state for the next call.
+        The `T / stride` outputs, and the state for the next call. With `segment_ids`, or for a
+        pair, that is the named pair `(inputs, ids)`: the last inputs, which are zero before the
+        last change of id, and the id of each example's last step.
     """
     x, kernel = as_array("x", x), as_array("kernel", kernel)
     chunk = Chunk.parse("x", x, kernel, (stride, padding, dilation), layout)
     chunk.require_whole_strides()
     history = chunk.span - chunk.stride
-    state = chunk.checked_state(state, history, "(k - 1) * dilation + 1 - stride")
-    ids = None if segment_ids is None else chunk.checked_ids(segment_ids)
-    joined, known = chunk.joined(state, least=chunk.stride)
-    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
+    past = chunk.checked_state(state, history, "(k - 1) * dilation + 1 - stride")
+    ids = chunk.checked_ids(segment_ids)
+    joined, known = chunk.joined(past.inputs, least=chunk.stride)
+    compute = Compute.parse(
+        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
+    )
     p, axes = forward_problem(joined, kernel, chunk.window(history - known, 0), layout, compute)
-    return _step(p, axes, history, bool(custom_vjp), x, kernel, state, ids)
+    y, after = _step(p, axes, history, x, kernel, past, ids)
+    return y, after if ids is not None or is_pair(state) else after.inputs
 
 
 def causal_conv_transpose_step(
     y: ArrayLike,
     kernel: ArrayLike,
-    state: ArrayLike | None = None,
+    state: ArrayLike | PackedState | None = None,
     *,
     stride: PerAxis = 1,
     padding: Padding = "SAME",
@@ -100,7 +106,7 @@ def causal_conv_transpose_step(
     workspace: int | None = None,
     exact: bool = True,
     custom_vjp: bool = True,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Any]:
     """Upsamples the next chunk of a signal, as a decoder does, given the inputs before it.
 
     >>> import jax.numpy as jnp, jaxconv
@@ -119,9 +125,9 @@ def causal_conv_transpose_step(
         y: `(*batch, T, *S, O)`, or channels first `(*batch, O, T, *S)`, for any `T`, 0 included.
         kernel: The forward convolution's, as for `conv_transpose`.
         state: The last `(span - 1) // stride` inputs, oldest first, laid out like `y`. `None` means
-            zeros.
+            zeros. Of a pair `(inputs, ids)`, the ids are passed on.
 
-    The other options are those of `causal_conv_step`, `custom_vjp=False` for forward mode included.
+    The other options are those of `causal_conv_step`.
 
     Returns:
         The `T * stride` outputs, and the state for the next call.
@@ -130,19 +136,21 @@ def causal_conv_transpose_step(
     chunk = Chunk.parse("y", y, kernel, (stride, padding, dilation), layout)
     # Keeping inputs, not the partial sums that overhang the chunk, rounds each result only once.
     history = (chunk.span - 1) // chunk.stride
-    state = chunk.checked_state(state, history, "(k - 1) * dilation // stride")
-    joined, known = chunk.joined(state, least=1)
+    past = chunk.checked_state(state, history, "(k - 1) * dilation // stride")
+    joined, known = chunk.joined(past.inputs, least=1)
     window = chunk.window(known * chunk.stride, chunk.span - chunk.stride)
-    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
+    compute = Compute.parse(
+        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
+    )
     p, axes = transposed_problem(joined, kernel, (None, 0), window, layout, compute)
-    return _step(p, axes, history, bool(custom_vjp), y, kernel, state, None)
+    x, after = _step(p, axes, history, y, kernel, past, None)
+    return x, after if is_pair(state) else after.inputs
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _step(
-    p: Problem, axes: Layout, history: int, custom_vjp: bool, *arrays: Any
-) -> tuple[Array, Array]:
-    chunk, kernel, state, ids = arrays
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@autodiff.with_casts
+def _step(p: Problem, axes: Layout, history: int, *arrays: Any) -> tuple[Array, PackedState]:
+    chunk, kernel, (state, last), ids = arrays
     time, window = axes.first_spatial_axis(chunk.ndim), p.geometry.axes[0]
     joined = chunk
     if state is not None:
@@ -154,23 +162,30 @@ def _step(
         # One window of zeros gives the result its type, and lets no gradient see the state.
         steps = window.size if p.op is Op.FORWARD else 1
         zeros = pad_zeros(chunk.astype(joined.dtype), [(steps, 0)], time)
-        result = run_pass(p, axes, custom_vjp, zeros, kernel)
-        return lax.slice_in_dim(result, 0, 0, axis=time), kept
+        result = run_pass(p, axes, zeros, kernel)
+        if ids is not None and state is None:  # Any id will do, since all that it labels is zero.
+            last = pad_zeros(ids, [(1, 0)], ids.ndim - 1)[..., 0]
+        return lax.slice_in_dim(result, 0, 0, axis=time), PackedState(kept, last)
     if ids is not None:
-        return _packed(p, axes, ids, joined, kernel, kept)
+        return _packed(p, axes, last, ids, joined, kernel, kept)
     if p.op is Op.FORWARD and window.size == window.span and window.low == 0:
         # A single window is a strided slice, which saves the gather.
         joined = lax.slice_in_dim(joined, 0, None, window.dilation, time)
         p = p.replace(geometry=p.geometry.on_one_window(window.kernel))
-    return run_pass(p, axes, custom_vjp, joined, kernel), kept
+    return run_pass(p, axes, joined, kernel), PackedState(kept, last)
 
 
-def _packed(p: Problem, axes: Layout, ids: Array, *arrays: Array) -> tuple[Array, Array]:
-    """`arrays` are the old state joined to the chunk, the kernel and the next state."""
-    x, kernel, state = map(axes.inward, ("x", "kernel", "x"), arrays)
+def _packed(
+    p: Problem, axes: Layout, last: Array | None, ids: Array, *arrays: Array
+) -> tuple[Array, PackedState]:
+    """`arrays` are the old state joined to the chunk, the kernel and the next state's inputs."""
+    x, kernel, kept = map(axes.inward, ("x", "kernel", "x"), arrays)
     time = ids.ndim - 1
-    known = x.shape[time] - ids.shape[time]
-    changes = pad_zeros(ids[..., 1:] != ids[..., :-1], [(known + 1, 0)], time)
-    lags = state.shape[time] - 1 - positions(state.shape[: time + 1], time)
-    state = within_segment(state, lags <= steps_since_change(changes)[..., -1:])
-    return axes.outward("y", packed_conv(p, changes, x, kernel)), axes.outward("x", state)
+    first = ids[..., :1] if last is None else sharded_like(last[..., None], jax.typeof(ids))
+    with jax.numpy_dtype_promotion("standard"):  # Chunks may come with ids of different widths.
+        changes = ids != jnp.concatenate([first, ids[..., :-1]], time)
+    changes = pad_zeros(changes, [(x.shape[time] - ids.shape[time], 0)], time)
+    lags = kept.shape[time] - 1 - positions(kept.shape[: time + 1], time)
+    kept = within_segment(kept, lags <= steps_since_change(changes)[..., -1:])
+    y = packed_conv(p, changes, x, kernel)
+    return axes.outward("y", y), PackedState(axes.outward("x", kept), ids[..., -1])

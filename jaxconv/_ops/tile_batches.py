@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array, lax
 
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._ops.layout import Layout
-from jaxconv._spec.sizes import Shape, ceil_div
+from jaxconv._spec.sizes import Shape
 from jaxconv._spec.tiling import Tiling
 
 
@@ -26,6 +27,10 @@ class Tiles:
     @property
     def counts(self) -> Shape:
         return tuple(t.count for t in self.tilings)
+
+    @property
+    def tile(self) -> Shape:
+        return tuple(t.tile for t in self.tilings)
 
     def channels(self, a: Array | jax.ShapeDtypeStruct) -> int:
         return self.axes.split("x", a.shape)[2]
@@ -57,17 +62,16 @@ class Tiles:
         # Selecting, not multiplying by zero, keeps a NaN in a cropped margin out of the result.
         return jnp.where(keep, math.prod(scale, start=tiles), jnp.zeros((), tiles.dtype))
 
-    def of_result(self, shape: Shape) -> "Tiles":
-        """The tiles of the result, where `fn` returns an array of `shape`."""
-        tile = tuple(t.tile for t in self.tilings)
-        if len(shape) != len(tile) + 2 or shape[0] != self.batch_size:
+    def size_of_result(self, like: Any) -> Shape:
+        """The spatial shape of what `fn` returns for a batch of tiles."""
+        if not isinstance(like, jax.ShapeDtypeStruct):
+            raise TypeError(f"fn must return one array, got a {type(like).__name__}.")
+        if like.ndim != self.axes.rank + 2 or like.shape[0] != self.batch_size:
             raise ValueError(
                 "fn must keep the axis of tiles, the spatial axes and a channel axis, as in shape "
-                f"{self.axes.join((self.batch_size,), tile, 1)}, but returned {shape}."
+                f"{self.axes.join((self.batch_size,), self.tile, 1)}, but returned {like.shape}."
             )
-        size = self.axes.split("fn's result", shape)[1]
-        scaled = map(_scaled, range(len(tile)), self.tilings, size)
-        return dataclasses.replace(self, tilings=tuple(scaled))
+        return self.axes.split("fn's result", like.shape)[1]
 
     @property
     def _cell(self) -> Shape:
@@ -85,23 +89,3 @@ class Tiles:
     def _pad(self, tiles: Array, sign: int) -> Array:
         amounts = [(0, sign * (t.tile - t.inside)) for t in self.tilings]
         return pad_zeros(tiles, amounts, self.axes.first_spatial_axis(tiles.ndim))
-
-
-def _scaled(axis: int, t: Tiling, tile: int) -> Tiling:
-    if tile == 0 or (tile % t.tile and t.tile % tile):
-        raise ValueError(
-            f"fn turns a tile's {t.tile} pixels on spatial axis {axis} into {tile}, which is no "
-            f"whole scale. Return {t.tile}, as padding='SAME' does, or a multiple or divisor of it."
-        )
-    factor = max(t.tile // tile, 1)
-    if t.count > 1 and t.step % factor:
-        raise ValueError(
-            f"fn shrinks spatial axis {axis} by {factor}, so the overlap must be a multiple of "
-            f"that, such as {(t.tile - t.step) // factor * factor}, got {t.tile - t.step}."
-        )
-    if t.last_start % factor:
-        raise ValueError(
-            f"fn shrinks spatial axis {axis} by {factor}, so its size must be a multiple of that, "
-            f"got {t.size}. Pad x to {ceil_div(t.size, factor) * factor}."
-        )
-    return t.scaled(tile) if t.count > 1 else dataclasses.replace(t, step=t.tile).scaled(tile)

@@ -1,5 +1,6 @@
 """A model run over overlapping tiles, and the blend of its results."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -13,13 +14,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxconv._arrays.loops import unravel
+from jaxconv._ops import tile_scales
 from jaxconv._ops.arguments import as_array
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import PerAxis, Sizes, choice, integer, per_axis, require_static, sizes
 from jaxconv._ops.tile_batches import Tiles
-from jaxconv._primitive.autodiff import vary
+from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec.sizes import Shape, ceil_div
 from jaxconv._spec.tiling import BLENDS, Tiling
 
 
@@ -29,6 +31,7 @@ def map_tiles(
     tile_size: Sizes,
     *,
     overlap: PerAxis = 0,
+    scale: tile_scales.Scale | None = None,
     blend: str = "gaussian",
     batch_size: int = 1,
     layout: str = "channels_last",
@@ -43,16 +46,21 @@ def map_tiles(
     True
 
     The last tile on an axis moves back to end with it, and an axis shorter than a tile is padded
-    with zeros at its end. `fn` is traced once, and runs in a loop that holds the result and one
-    batch of tiles. The gradient runs `fn` again, so it too holds one batch.
+    with zeros at its end. `fn` is traced once, and once more to confirm a trim with no `scale`. It
+    runs in a loop that holds the result and one batch of tiles. The gradient runs `fn` again, so it
+    too holds one batch.
 
     Args:
         fn: Takes `(batch_size, *tile_size, C)`, or channels first `(batch_size, C, *tile_size)`,
-            and treats each tile on its own. It may change the channels, and scale each spatial
-            axis by a whole number or its inverse.
+            and treats each tile on its own. It may change the channels, scale each spatial
+            axis, and trim its edges as a `"VALID"` network does.
         x: `(*batch, *S, C)`, or channels first `(*batch, C, *S)`.
         tile_size: A sequence, with one size per spatial axis.
-        overlap: The pixels that neighbouring tiles share: an int, or one per axis.
+        overlap: The pixels that neighbouring tiles share: an int, or one per axis. They share
+            at least what `fn` trims, so that their results meet.
+        scale: How many pixels `fn` returns for each that it takes, before any trim: a number such
+            as 1, 2 or 1/2, or one per axis. It is needed where shapes cannot tell: for a downscale,
+            for a trim to a size that divides the tile's, and for a scale together with a trim.
         blend: `"gaussian"` weighs a tile by a bell whose deviation is an eighth of its size, and
             `"uniform"` takes the mean; both turn integers into floats. `"crop"` takes each pixel
             from the tile where it lies deepest.
@@ -60,7 +68,7 @@ def map_tiles(
         layout: `"channels_last"` or `"channels_first"`.
 
     Returns:
-        An array laid out like `x`, with the channels and the scale of `fn`'s results.
+        An array laid out like `x`, with the channels, the scale and the trim of `fn`'s results.
     """
     x, tile = as_array("x", x), sizes("tile_size", tile_size)
     axes = Layout.parse(layout, len(tile))
@@ -74,8 +82,9 @@ def map_tiles(
         )
     tilings = tuple(Tiling(n, t, t - o) for n, t, o in zip(size, tile, shared))
     tiles = Tiles(axes, tilings, integer("batch_size", batch_size, 1))
+    options = tiles, tile_scales.parse(scale, len(tile)), choice("blend", blend, BLENDS)
     # The lambda spares `fn` from being hashable. `jit` lets the loop reuse the first trace.
-    run = functools.partial(_run, jax.jit(lambda a: fn(a)), tiles, choice("blend", blend, BLENDS))
+    run = functools.partial(_run, jax.jit(lambda a: fn(a)), *options)
 
     @jax.jit
     def tiled(x: Array) -> Array:
@@ -87,8 +96,27 @@ def map_tiles(
     return tiled(x)
 
 
-def _run(fn: Any, source: Tiles, blend: str, x: Array) -> Array:
+def _arrange(fn: Any, tiles: Tiles, scales: Any, x: Array) -> tuple[Tiles, Tiles, Any]:
+    """The tiles of `x`, those of the result, and the type that `fn` returns."""
+
+    def traced(tile: Shape) -> Any:
+        cell = tiles.axes.join((tiles.batch_size,), tile, tiles.channels(x))
+        return jax.eval_shape(lambda x: fn(jnp.zeros_like(x, shape=cell)), x)
+
+    like = traced(tiles.tile)
+    size = tiles.size_of_result(like)
+    scales = scales or tile_scales.infer(
+        tiles.tile, size, lambda t: tiles.size_of_result(traced(t))
+    )
+    placed = map(tile_scales.place, range(len(size)), tiles.tilings, size, scales)
+    source, result = (dataclasses.replace(tiles, tilings=each) for each in zip(*placed))
+    return source, result, like
+
+
+@autodiff.with_casts
+def _run(fn: Any, tiles: Tiles, scales: Any, blend: str, x: Array) -> Array:
     """`map_tiles` on one batch axis."""
+    source, result, like = _arrange(fn, tiles, scales, x)
     count, n = x.shape[0] * math.prod(source.counts), source.batch_size
 
     def places(first: Array) -> tuple[list[Array], Array]:
@@ -98,16 +126,13 @@ def _run(fn: Any, source: Tiles, blend: str, x: Array) -> Array:
         place = [example, *unravel(tile, source.counts)]
         return [jnp.broadcast_to(jnp.asarray(i, np.int32), (n,)) for i in place], numbers < count
 
-    cell = source.axes.join((n,), tuple(t.tile for t in source.tilings), source.channels(x))
-    like = jax.eval_shape(lambda x: fn(jnp.zeros_like(x, shape=cell)), x)
-    if not isinstance(like, jax.ShapeDtypeStruct):
-        raise TypeError(f"fn must return one array, got a {type(like).__name__}.")
-    result = source.of_result(like.shape)
     dtype, summed = _types(like.dtype, blend)
     shape = result.axes.join(
         x.shape[:1], tuple(t.size for t in result.tilings), result.channels(like)
     )
-    total = vary(jnp.zeros(shape, summed), tuple(jax.typeof(like).manual_axis_type.varying))
+    total = autodiff.vary(
+        jnp.zeros(shape, summed), tuple(jax.typeof(like).manual_axis_type.varying)
+    )
     if total.size == 0:
         return total.astype(dtype)
 

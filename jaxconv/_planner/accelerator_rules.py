@@ -32,12 +32,11 @@ def xla_suits(p: Task) -> bool:
 def worth_timing(name: str, p: Task) -> bool:
     if name == "xla":
         return xla_suits(p)
-    if name == "winograd":
-        return common_rules.winograd_is_accurate(p)
     if name == "fft":
         return common_rules.fft_suits(p)
     if name == "polyphase":
         return (not p.geometry.unit_stride and p.result_role == "x") or p.geometry.inflated
     if name == "depthwise":
         return p.groups > 1
-    return name in ("im2col", "reshape")  # The others serve a CPU's vector registers.
+    # Winograd is too inaccurate on matrix units. The others serve a CPU's vector registers.
+    return name in ("im2col", "reshape")

@@ -9,6 +9,7 @@ from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner import rewrites, shards
 from jaxconv._planner.plan import Plan
 from jaxconv._planner.rule import Form
+from jaxconv._spec import dtypes
 from jaxconv._spec.problem import PASSES, ROLES, Op, Problem, Task
 from jaxconv._spec.sizes import MIB, Shape
 from jaxconv._spec.target import Target
@@ -30,6 +31,10 @@ def simplified(p: Task, drop_taps: bool = True) -> tuple[Task, tuple[rewrites.Re
     chain: list[rewrites.Rewrite] = []
     if p.geometry.extended() != p.geometry:
         chain.append(rewrites.Extend(p))
+        p = chain[-1].inner
+    padded = any(max(pair) > 0 for pair in p.geometry.padding)
+    if p.skips_padding and padded and p.op is Op.FORWARD and dtypes.kind(p.dtype) >= dtypes.FLOAT:
+        chain.append(rewrites.SkipPadding(p))
         p = chain[-1].inner
     live = [len(axis.live_taps) for axis in p.geometry.axes]
     if drop_taps and p.op in PASSES and 0 < math.prod(live) < p.geometry.taps:

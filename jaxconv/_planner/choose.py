@@ -18,6 +18,8 @@ ALGORITHMS = ("auto", "autotune", *LOWERINGS)
 
 _TABLES = {"cpu": cpu_rules.TABLE, "gpu": gpu_rules.TABLE}
 
+_WORTH_THE_MEMORY = 10  # An inexact plan this many times faster may break the memory bound.
+
 Arrange = Callable[[Form], Plan | None]
 
 
@@ -87,9 +89,10 @@ def _by_timing(plans: dict[Form, Plan], chosen: Plan, task: Task) -> Plan:
 
 
 def _by_rules(table: Table, p: Task, allowed: Arrange) -> Plan:
+    estimates: dict[Plan, float] = {}
+
     def matches() -> Iterator[Plan]:
         """In order of preference."""
-        estimates = {}
         for rule in table.rules:
             if rule.when(p) and (candidate := allowed(Form(rule.lowering))):
                 candidate = candidate.replace(reason=rule.reason)
@@ -99,7 +102,11 @@ def _by_rules(table: Table, p: Task, allowed: Arrange) -> Plan:
                     yield candidate
         yield from sorted(estimates, key=estimates.__getitem__)
 
-    return next(filter(fits, matches()), None) or min(matches(), key=lambda each: each.copies)
+    chosen = next(filter(fits, matches()), None) or min(matches(), key=lambda each: each.copies)
+    # The memory bound must not turn the FFT's seconds into a direct sum's hours.
+    limit = estimates.get(chosen, 0) / _WORTH_THE_MEMORY
+    far_faster = (each for each, time in estimates.items() if time < limit and not each.exact)
+    return min(far_faster, key=estimates.__getitem__, default=chosen)
 
 
 def _measurable(p: Task, batch: Shape) -> bool:

@@ -32,7 +32,6 @@ def fft_suits(p: Task) -> bool:
     return (
         p.geometry.taps >= 64
         and (p.target.devices == 1 or jax.__version_info__ >= (0, 12))
-        and p.operand_dtype.itemsize >= 4
         and _default_precision(p)
     )
 

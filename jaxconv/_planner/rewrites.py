@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxconv._arrays import padding
 from jaxconv._arrays.blocks import Block, Blocks
+from jaxconv._arrays.gather import numbered_taps, reads_image
 from jaxconv._arrays.gemm import mirrored_kernel
 from jaxconv._arrays.loops import materialize, read, repeat, write
 from jaxconv._spec.problem import ROLES, Op, Task
@@ -72,6 +73,36 @@ class Extend(Rewrite):
         if self.outer.result_role == "x":
             return padding.extend_transpose(compute(*operands), g)
         return compute(padding.extend(operands[0], g), *operands[1:])
+
+
+class SkipPadding(Rewrite):
+    """A lowering may multiply a weight by zero padding, which turns an infinite one into a NaN.
+
+    So the rare kernel that is not finite takes a slow loop, which drops those products.
+    """
+
+    name = "padding skipped"
+    copied = ()
+
+    @property
+    def inner(self) -> Task:
+        return self.outer.replace(skips_padding=False)
+
+    def run(self, compute: Compute, *operands: Array) -> Array:
+        p, (x, kernel) = self.outer, operands
+        g = p.geometry
+
+        def add(tap: Array, y: Array) -> Array:
+            pixels = numbered_taps(x, g)(tap).reshape(p.batch, *g.out, p.groups, -1)
+            weights = kernel.reshape(g.taps, -1, p.groups, p.group_features)[tap].swapaxes(0, 1)
+            pixels, weights = pixels.astype(y.dtype)[..., None], weights.astype(y.dtype)
+            products = (pixels * lax.broadcast_to_rank(weights, pixels.ndim)).sum(-2)
+            return jnp.where(reads_image(g, tap), y + products.reshape(y.shape), y)
+
+        def tap_by_tap() -> Array:
+            return repeat(g.taps, add, jnp.zeros(p.result_shape, p.accumulator)).astype(p.dtype)
+
+        return lax.cond(jnp.isfinite(kernel).all(), lambda: compute(x, kernel), tap_by_tap)
 
 
 class DropTaps(Rewrite):

@@ -1,29 +1,36 @@
-"""The door to the primitive, and the `custom_vjp` rules on top of it.
+"""The door to the primitive, and its derivatives.
 
-The rules bind the primitive, so higher derivatives of any kind still work.
+JAX refuses forward mode on a `custom_vjp` function, and `vmap` of one builds a kernel gradient per
+example. So callers bind the primitive, which `vmap` and `jvp` meet first. Reverse mode is the
+transpose of forward mode, and only that last step goes through the `custom_vjp` rules.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
+from jax.experimental import jet
+from jax.interpreters import ad
 
 from jaxconv._primitive import widening
-from jaxconv._primitive.operation import bind, cotangent
+from jaxconv._primitive.operation import bind, cotangent, primitive
+from jaxconv._primitive.vjp_rules import WITH_CUSTOM_VJP
 from jaxconv._spec import dtypes
-from jaxconv._spec.problem import PASSES, ROLES, Problem
+from jaxconv._spec.problem import ROLES, Problem
+
+_Result = TypeVar("_Result")
 
 
-def apply(p: Problem, *operands: Array, custom_vjp: bool) -> Array:
+def apply(p: Problem, *operands: Array) -> Array:
     """Computes `p` on channels-last operands of one kind of dtype."""
     arrays = []
     for role, a, axes in zip(ROLES[p.op], operands, replicated_axes(*operands)):
-        # `vmap` may come later, and sums a shared operand's gradients outside a custom rule.
-        if axes or custom_vjp:
-            p, a = widening.widen(p, role, a, across_devices=bool(axes))
+        if axes:
+            p, a = widening.widen(p, role, a, across_devices=True)
         arrays.append(vary(a, axes))
-    return (_with_custom_vjp if custom_vjp else bind)(p, *arrays)
+    return bind(p, *arrays)
 
 
 def replicated_axes(*operands: Array) -> list[tuple[Any, ...]]:
@@ -37,25 +44,68 @@ def vary(a: Array, axes: tuple[Any, ...]) -> Array:
     return lax.pcast(a, axes, to="varying") if axes else a
 
 
-@jax.tree_util.register_static
-class _Types(tuple[Any, ...]):
-    """The types of the operands."""
+def with_casts(f: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Lets `f` mix constants with its operands inside `shard_map`, though `auto_pcast` is off."""
+
+    @functools.wraps(f)
+    def casting(*args: Any) -> _Result:
+        with jax.auto_pcast(True):
+            return f(*args)
+
+    return casting
 
 
-def _save(p: Problem, *primals: Any) -> Any:
-    # Nothing here may depend on which operands are perturbed. JAX 0.10 traces this rule once for
-    # each such pattern, but remembers only the last one's residual structure. Gradients that
-    # nobody wants, and the residuals that only they need, are removed as dead code.
-    operands = [a.value for a in primals]
-    saved = widening.narrow(p, operands) if p.op in PASSES else [None]
-    return bind(p, *operands), (saved, _Types(map(jax.typeof, operands)))
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, problem: Problem) -> Any:
+    saved = widening.narrow(problem, operands)
+    terms = [  # Transposing reverses their order, and the input's gradient should come first.
+        bind(problem, *saved[:i], tangent, *saved[i + 1 :])
+        for i, tangent in reversed(list(enumerate(tangents)))
+        if not isinstance(tangent, ad.Zero)
+    ]
+    return bind(problem, *operands), functools.reduce(ad.add_tangents, terms)
 
 
-def _pull_back(p: Problem, residuals: Any, ct: Any) -> tuple[Array | None, ...]:
-    saved, types = residuals
-    zero = isinstance(ct, SymbolicZero) or dtypes.kind(p.dtype) < dtypes.FLOAT
-    return tuple(None if zero else cotangent(p, saved, i, aval, ct) for i, aval in enumerate(types))
+def _taylor(operands: Sequence[Array], series: Sequence[Any], *, problem: Problem) -> Any:
+    """For `jet`: each operation is linear in each operand, so series multiply as polynomials."""
+    first, *rest = ([a, *terms] for a, terms in zip(operands, series))
+    if not rest:
+        result = [bind(problem, a) for a in first]
+    else:
+        result = [
+            sum(bind(problem, first[i], rest[0][order - i]) for i in range(order + 1))  # type: ignore[misc]
+            for order in range(len(first))
+        ]
+    return result[0], result[1:]
 
 
-_with_custom_vjp = jax.custom_vjp(bind, nondiff_argnums=(0,))
-_with_custom_vjp.defvjp(_save, _pull_back, symbolic_zeros=True)
+def _transpose(ct: Any, *operands: Any, problem: Problem) -> list[Array | None]:
+    results: list[Array | None] = [None] * len(operands)
+    if isinstance(ct, ad.Zero):
+        return results
+    (index,) = (i for i, a in enumerate(operands) if ad.is_undefined_primal(a))
+    aval, others = operands[index].aval, [*operands[:index], *operands[index + 1 :]]
+    if problem.custom_vjp:
+        with jax.disable_jit(False), dtypes.enabled(aval.dtype, problem.accumulator):
+            results[index] = _by_custom_vjp(problem, index, aval, others, ct)
+    else:
+        results[index] = cotangent(problem, operands, index, aval, ct)
+    return results
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _by_custom_vjp(p: Problem, index: int, aval: Any, others: list[Array], ct: Array) -> Array:
+    """The pass is linear in operand `index`, so its VJP at any point is the transpose.
+
+    `jit` drops the forward pass and the other operand's gradient, which nothing reads.
+    """
+
+    def linear(a: Array) -> Array:
+        return WITH_CUSTOM_VJP[p.op](p, *others[:index], a, *others[index:])
+
+    # `aval` is the gradient's type. The operand's is its dual, which differs on some meshes.
+    return jax.vjp(linear, ad.zeros_like_aval(aval.to_ct_aval()))[1](ct)[0]
+
+
+ad.primitive_jvps[primitive] = _jvp
+ad.primitive_transposes[primitive] = _transpose
+jet.jet_rules[primitive] = _taylor  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""One primitive for all five operations, with its rules for JAX's transformations."""
+"""One primitive for all five operations, with its types, `vmap` rule and lowering."""
 
 import dataclasses
 import functools
@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
-from jax.experimental import jet
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, partial_eval
+from jax.interpreters import batching, partial_eval
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxconv._planner import shards
@@ -41,12 +40,20 @@ def cotangent(p: Problem, operands: Sequence[Any], index: int, aval: Any, ct: Ar
     roles = ROLES[p.op]
     arrays = dict(zip(roles, (*operands, ct)))
     (op,) = (op for op in Op if set(ROLES[op]) == set(roles) and ROLES[op][-1] == roles[index])
-    result = bind(p.replace(op=op, dtype=aval.dtype), *(arrays[role] for role in ROLES[op][:-1]))
-    return sharded_like(result, aval)
+    return gradient(p, op, aval, *(arrays[role] for role in ROLES[op][:-1]))
+
+
+def gradient(p: Problem, op: Op, aval: Any, *operands: Array) -> Array:
+    """The sibling `op` of `p`, as the gradient of an operand of type `aval`."""
+    return sharded_like(bind(p.replace(op=op, dtype=aval.dtype), *operands), aval)
 
 
 def sharded_like(gradient: Array, aval: Any) -> Array:
     if aval.sharding.mesh.explicit_axes and jax.typeof(gradient).sharding != aval.sharding:
+        if aval.sharding.spec.unreduced:
+            # Before JAX 0.12, a result that is not marked as whole counts once for each device.
+            whole = aval.sharding.update(spec=PartitionSpec(*aval.sharding.spec.partitions))
+            gradient = jax.sharding.reshard(gradient, whole)
         return jax.sharding.reshard(gradient, aval.sharding)
     return gradient
 
@@ -59,25 +66,36 @@ def _eager(*operands: Array, problem: Problem) -> Array:
 @primitive.def_abstract_eval
 def _result_type(*operands: ShapedArray, problem: Problem) -> ShapedArray:
     """On an explicit mesh, lanes, batch axes and a pass's spatial axes keep their sharding."""
+    require_whole(operands)
     first, role = operands[0], problem.result_role
     batch = () if role == "kernel" else problem.batch_shape(first.shape)
     shape = (*first.shape[: problem.lanes], *problem.shape(role, batch))
     kept = problem.lanes + len(batch)
-    names = [*first.sharding.spec[:kept], *[None] * (len(shape) - kept)]
+    names = [*first.sharding.spec.partitions[:kept], *[None] * (len(shape) - kept)]
     if problem.op in PASSES and role != "kernel":
         for axis, parts in split_axes(first, problem).items():
-            names[axis] = None if shape[axis] % parts else first.sharding.spec[axis]
+            names[axis] = None if shape[axis] % parts else first.sharding.spec.partitions[axis]
     spec = PartitionSpec(*names)
     mesh = operands[-1].sharding.mesh if first.sharding.mesh.empty else first.sharding.mesh
     sharding = NamedSharding(mesh, spec)
     return first.update(shape=shape, dtype=problem.dtype, weak_type=False, sharding=sharding)
 
 
+def require_whole(operands: Sequence[ShapedArray]) -> None:
+    for a in operands:
+        if a.sharding.spec.unreduced or a.manual_axis_type.unreduced:
+            raise TypeError(
+                f"an operand of type {a.str_short()} is an unreduced sum. Add up its parts first, "
+                "with jax.reshard or jax.lax.psum."
+            )
+
+
 def parts_per_axis(aval: Any) -> list[int]:
     """Into how many parts its type splits each axis of an array."""
     sizes = aval.sharding.mesh.shape
     return [
-        math.prod(sizes[name] for name in jax.tree.leaves(names)) for names in aval.sharding.spec
+        math.prod(sizes[name] for name in jax.tree.leaves(names))
+        for names in aval.sharding.spec.partitions
     ]
 
 
@@ -86,38 +104,6 @@ def split_axes(image: Any, p: Problem) -> dict[int, int]:
     parts = parts_per_axis(image)
     spatial = range(image.ndim - 1 - p.geometry.rank, image.ndim - 1)
     return {axis: parts[axis] for axis in spatial if parts[axis] > 1}
-
-
-def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, problem: Problem) -> Any:
-    saved = widening.narrow(problem, operands)
-    terms = [
-        bind(problem, *saved[:i], tangent, *saved[i + 1 :])
-        for i, tangent in enumerate(tangents)
-        if not isinstance(tangent, ad.Zero)
-    ]
-    return bind(problem, *operands), functools.reduce(ad.add_tangents, terms)
-
-
-def _taylor(operands: Sequence[Array], series: Sequence[Any], *, problem: Problem) -> Any:
-    """For `jet`: each operation is linear in each operand, so series multiply as polynomials."""
-    first, *rest = ([a, *terms] for a, terms in zip(operands, series))
-    if not rest:
-        result = [bind(problem, a) for a in first]
-    else:
-        result = [
-            sum(bind(problem, first[i], rest[0][order - i]) for i in range(order + 1))  # type: ignore[misc]
-            for order in range(len(first))
-        ]
-    return result[0], result[1:]
-
-
-def _transpose(ct: Any, *operands: Any, problem: Problem) -> list[Array | None]:
-    return [
-        cotangent(problem, operands, i, a.aval, ct)
-        if ad.is_undefined_primal(a) and not isinstance(ct, ad.Zero)
-        else None
-        for i, a in enumerate(operands)
-    ]
 
 
 def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, problem: Problem) -> Any:
@@ -157,9 +143,6 @@ def _build(target: Target, types: Sequence[ShapedArray], *, problem: Problem) ->
     return compute
 
 
-ad.primitive_jvps[primitive] = _jvp
-ad.primitive_transposes[primitive] = _transpose
 batching.fancy_primitive_batchers[primitive] = _batch
-jet.jet_rules[primitive] = _taylor  # type: ignore[assignment]
 partial_eval.partial_eval_jaxpr_custom_rules[primitive] = checkpoint.follow_policy
 lowering.register(primitive, _build)

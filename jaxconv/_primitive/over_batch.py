@@ -21,7 +21,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxconv._planner import shards
 from jaxconv._primitive import lowering
 from jaxconv._primitive.leading_axes import Function, Mapped, over_axis, over_shards
-from jaxconv._primitive.operation import sharded_like
+from jaxconv._primitive.operation import require_whole, sharded_like
 from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
 
@@ -53,11 +53,13 @@ class Blockwise:
     slope: Callable[[Array, Array], Array] | None = None
     # Or `compute` is linear in each of its last two operands, and has `transposed(place)`.
     bilinear: bool = False
+    # `compute` as a `jax.custom_vjp` function, which reverse mode then takes in its place.
+    reverse: Callable[..., Sequence[Array]] | None = None
 
     def derived(self, compute: Any, change: Callable[[Mapped], Mapped], **rest: Any) -> "Blockwise":
         axes = tuple(map(change, self.axes))
         return dataclasses.replace(
-            self, compute=compute, batched=change(self.batched), axes=axes, **rest
+            self, compute=compute, batched=change(self.batched), axes=axes, reverse=None, **rest
         )
 
 
@@ -75,7 +77,7 @@ def _leading(f: Blockwise, types: Sequence[Any]) -> list[tuple[int, Any]]:
     found, depth = [], np.zeros(len(types), int)
     for axis in f.axes:
         holders = [(a, int(d)) for a, d, m in zip(types, depth, axis.operands) if m]
-        names = (a.sharding.spec[d] for a, d in holders)
+        names = (a.sharding.spec.partitions[d] for a, d in holders)
         found.append((holders[0][0].shape[holders[0][1]], next(filter(None, names), None)))
         depth += axis.operands
     return found
@@ -88,6 +90,7 @@ def _eager(*operands: Array, function: Blockwise) -> list[Array]:
 
 @primitive.def_abstract_eval
 def _result_types(*operands: ShapedArray, function: Blockwise) -> list[ShapedArray]:
+    require_whole(operands)
     leading = _leading(function, operands)
     mesh = max((a.sharding.mesh for a in operands), key=lambda mesh: not mesh.empty)
     types = []
@@ -110,14 +113,14 @@ def _substituted(arrays: Sequence[Any], places: Sequence[int], values: Sequence[
 class _Tangent:
     """Takes the operands, and then tangents of those at `places`."""
 
-    compute: Callable[..., Sequence[Array]]
+    f: Blockwise
     places: tuple[int, ...]
 
     def __call__(self, target: Target, *arrays: Array) -> Sequence[Array]:
         operands, tangents = arrays[: -len(self.places)], arrays[-len(self.places) :]
 
         def f(*values: Array) -> Sequence[Array]:
-            return self.compute(target, *_substituted(operands, self.places, values))
+            return self.f.compute(target, *_substituted(operands, self.places, values))
 
         return jax.jvp(f, tuple(operands[i] for i in self.places), tangents)[1]
 
@@ -136,15 +139,20 @@ class _Transpose:
         holders = zip(arrays, _transposed(mapped, self.places).operands)
         batch = next(a.shape[:1] for a, m in holders if m)
         operands = _substituted(mapped.operands, others, arrays)
+        for i, cell in zip(self.places, self.cells):
+            operands[i] = jnp.zeros(batch * mapped.operands[i] + cell.shape, cell.dtype)
+        f, places = self.f, self.places
+        if isinstance(tangent := f.compute, _Tangent):
+            count = len(operands) - len(tangent.places)
+            if min(places) >= count:  # A derivative, transposed in its tangents, is the VJP.
+                f, operands = tangent.f, operands[:count]
+                places = tuple(tangent.places[i - count] for i in places)
 
-        def f(*values: Array) -> list[Array]:
-            return list(self.f.compute(target, *_substituted(operands, self.places, values)))
+        def compute(*values: Array) -> list[Array]:
+            return list((f.reverse or f.compute)(target, *_substituted(operands, places, values)))
 
-        zeros = (
-            jnp.zeros(batch * mapped.operands[i] + cell.shape, cell.dtype)
-            for i, cell in zip(self.places, self.cells)
-        )
-        return list(jax.vjp(f, *zeros)[1](list(arrays[len(others) :])))
+        _, pull_back = jax.vjp(compute, *(operands[i] for i in places))
+        return list(pull_back(list(arrays[len(others) :])))
 
 
 def _transposed(mapped: Mapped, places: Sequence[int]) -> Mapped:
@@ -161,7 +169,7 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, function: Blockw
         terms = (_bind(function, *_substituted(operands, [i], [tangents[i]]))[0] for i in places)
         return _bind(function, *operands), [functools.reduce(jnp.add, terms)]
     linear = function.derived(
-        _Tangent(function.compute, places),
+        _Tangent(function, places),
         lambda m: Mapped((*m.operands, *(m.operands[i] for i in places)), m.results),
     )
     return _bind(function, *operands), _bind(linear, *operands, *(tangents[i] for i in places))

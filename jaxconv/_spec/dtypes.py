@@ -98,10 +98,10 @@ def is_dot_algorithm(precision: Any) -> bool:
     return isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
 
 
-def precision(value: Any) -> Any:
+def precision(value: Any, unset: str = "default") -> Any:
     """A hashable precision. The ambient default is read now, as lowering may come later."""
     if value is None:
-        value = jax.config.jax_default_matmul_precision or "default"  # type: ignore[attr-defined]
+        value = jax.config.jax_default_matmul_precision or unset  # type: ignore[attr-defined]
     if is_dot_algorithm(value):
         return value
     if isinstance(value, tuple | list) and len(value) == 2:
@@ -117,3 +117,23 @@ def precision(value: Any) -> Any:
             f"precision must be None, 'default', 'high', 'highest', a jax.lax.Precision or a pair "
             f"of them, got {value!r}."
         ) from None
+
+
+def precision_for(requested: Any, given: np.dtype, summed: np.dtype) -> Any:
+    """The precision for products of operands of type `given`, whose sums are of type `summed`.
+
+    A dot algorithm converts whatever it gets to real floats of its own. So it applies only to real
+    floats, and only if it sums as widely. Those for `ANY_F8` would refuse our widened operands.
+    """
+    if kind(summed) < FLOAT:
+        return lax.Precision.DEFAULT
+    if kind(given) < FLOAT:
+        return lax.Precision.HIGHEST
+    if not is_dot_algorithm(requested):
+        return requested
+    sums = requested.accumulation_type
+    wide = sums is None or np.dtype(sums).itemsize >= summed.itemsize
+    takes_bytes = getattr(requested, "name", "").startswith("ANY_F8")
+    return (
+        requested if kind(summed) == FLOAT and wide and not takes_bytes else lax.Precision.HIGHEST
+    )

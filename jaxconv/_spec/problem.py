@@ -50,6 +50,9 @@ class Problem:
     algorithm: str = "auto"
     workspace: int | None = None
     exact: bool = True
+    custom_vjp: bool = False  # Whether the rules of `vjp_rules` transpose it. No plan reads this.
+    # Whether the forward pass must not multiply a weight by zero padding, which matters for a NaN.
+    skips_padding: bool = False
     taps_first: bool = False  # Whether columns are `(*K, *out, 1)`, not `(*out, *K, C)`.
     # Leading axes that all arrays share, the kernel too: independent problems made by `vmap`.
     lanes: int = 0
@@ -63,8 +66,8 @@ class Problem:
         return dataclasses.replace(self, **changes)
 
     def on(self, batch: int, target: Target) -> "Task":
-        fields: dict[str, Any] = vars(self) | {"lanes": 0, "batch": batch, "target": target}
-        return Task(**fields)
+        fields: dict[str, Any] = vars(self) | {"batch": batch, "target": target}
+        return Task(**fields).replace(lanes=0, custom_vjp=False)
 
     @property
     def operand_roles(self) -> tuple[str, ...]:

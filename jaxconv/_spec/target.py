@@ -54,7 +54,7 @@ class Target:
 
     @property
     def pools_fast(self) -> bool:
-        """Whether to keep lax's pooling. On a CPU, its gradient is a serial scatter."""
+        """Whether `reduce_window` and its transpose are fast for any window."""
         return self.platform != "cpu"
 
     @property

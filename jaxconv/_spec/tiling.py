@@ -1,6 +1,8 @@
 """Overlapping tiles along one spatial axis, and the weights that blend them."""
 
 import dataclasses
+import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -30,9 +32,11 @@ class Tiling:
         """How much of a tile lies on the axis."""
         return min(self.tile, self.size)
 
-    def scaled(self, tile: int) -> "Tiling":
-        """The same tiles, once each has become `tile` long."""
-        return Tiling(ceil_div(self.size * tile, self.tile), tile, self.step * tile // self.tile)
+    def of_result(self, tile: int, scale: Fraction) -> "Tiling":
+        """Where the results lie, if each is `tile` long and has `scale` pixels for one of ours."""
+        trimmed = math.ceil(self.tile * scale) - tile
+        step = int(self.step * scale) if self.count > 1 else tile
+        return Tiling(math.ceil(self.size * scale) - trimmed, tile, step)
 
     @property
     def first_regular(self) -> int:

@@ -107,7 +107,7 @@ def _run(
     op: Op, axes: Sequence[Axis], channels: tuple[int, int], compute: Compute, *operands: Array
 ) -> Array:
     problem = pass_problem(op, Geometry(tuple(axes)).check(), *channels, operands, compute)
-    return run_pass(problem, Layout(False, len(axes)), False, *operands)
+    return run_pass(problem, Layout(False, len(axes)), *operands)
 
 
 def _check_operands(x: Array, kernel: Array, groups: int, batch_groups: int) -> None:

@@ -19,7 +19,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import Compute, Planning
+from jaxconv._ops.arguments import Compute, Planning, as_array, converted
 from jaxconv._ops.options import choice, integer, padding_pairs, per_axis
 from jaxconv._ops.patches import im2col
 from jaxconv._spec import dtypes
@@ -61,6 +61,7 @@ def conv_general_dilated(
     exact: bool = True,
 ) -> Array:
     """`jax.lax.conv_general_dilated`. Flax's `Conv` layers take it as `conv_general_dilated=`."""
+    lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
     counts = {"feature_group_count": feature_group_count, "batch_group_count": batch_group_count}
     groups, batch_groups = (integer(name, count, 1) for name, count in counts.items())
@@ -167,7 +168,7 @@ def conv_transpose(
     elif use_consistent_padding:
         padding = list(map(mirrored_padding, extents, padding_pairs(padding, rank)))
     if transpose_kernel:
-        rhs = jnp.flip(rhs, numbers.rhs_spec[2:]).swapaxes(*numbers.rhs_spec[:2])
+        rhs = jnp.flip(as_array("rhs", rhs), numbers.rhs_spec[2:]).swapaxes(*numbers.rhs_spec[:2])
     return conv_general_dilated(
         lhs,
         rhs,
@@ -204,7 +205,7 @@ def conv_general_dilated_patches(
     Nothing is multiplied, so `precision`, `algorithm`, `workspace` and `exact` have no effect.
     """
     Planning.parse(algorithm, workspace, exact)
-    x, stored = jnp.asarray(lhs), per_axis("filter_shape", filter_shape, len(filter_shape), 1)
+    x, stored = converted("lhs", lhs), per_axis("filter_shape", filter_shape, len(filter_shape), 1)
     numbers = _numbers(x.shape, (1, 1, *stored), dimension_numbers)
     if any(is_symbolic(x.shape[axis]) for axis in numbers.lhs_spec[2:]):
         window = (window_strides, padding, lhs_dilation, rhs_dilation, numbers)
@@ -261,7 +262,7 @@ def conv_general_dilated_local(
 
     As in lax, all patches are held at once, so `algorithm`, `workspace` and `exact` have no effect.
     """
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    lhs, rhs = converted("lhs", lhs), converted("rhs", rhs)
     numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
     window = (window_strides, padding, lhs_dilation, rhs_dilation, numbers)
     patches = conv_general_dilated_patches(
@@ -273,6 +274,8 @@ def conv_general_dilated_local(
             f"rhs must have {patches.shape[1]} input features and spatial shape "
             f"{patches.shape[2:]}, but has {weights.shape[1]} and {weights.shape[2:]}."
         )
+    if dtypes.is_dot_algorithm(precision := dtypes.precision(precision)):
+        precision = jax.lax.Precision.HIGHEST  # An algorithm would round integers too.
     result = jnp.einsum("nk...,ok...->no...", patches, weights, precision=precision)
     return jnp.moveaxis(result, range(result.ndim), numbers.out_spec)
 

@@ -18,7 +18,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconv._ops.arguments import Planning
+from jaxconv._ops.arguments import Planning, as_array
 from jaxconv._ops.conv import conv, conv_transpose
 from jaxconv._ops.options import Window, choice
 from jaxconv._ops.patches import col2im, im2col
@@ -64,7 +64,7 @@ def _add_bias(y: Array, bias: Array | None, rank: int) -> Array:
         return y
     if bias.shape != (y.shape[-rank - 1],):
         raise ValueError(f"bias must have shape ({y.shape[-rank - 1]},), got {bias.shape}.")
-    bias = bias.reshape(*[1] * (y.ndim - rank - 1), -1, *[1] * rank)
+    bias = as_array("bias", bias).reshape(*[1] * (y.ndim - rank - 1), -1, *[1] * rank)
     if dtypes.is_narrow_float(dtype := jnp.result_type(y, bias)):
         # The same values, but the bias's gradient is then summed in float32.
         return (y.astype("float32") + bias.astype("float32")).astype(dtype)

@@ -52,6 +52,12 @@ def test_it_is_picked_for_large_kernels_where_that_is_allowed():
     assert not any("fft" in step.lowering + step.reason for step in others)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_memory_bound_does_not_buy_a_quadratic_time(dtype):
+    x, kernel = shaped(10**7, 1, dtype=dtype), shaped(10**7, 1, 1, dtype=dtype)
+    assert {step.lowering for step in steps(x, kernel, exact=False)} == {"fft"}
+
+
 def test_explain_tells_what_exact_forbids():
     for step in steps():
         assert step.lowering != "fft"

@@ -11,6 +11,7 @@ import pytest
 
 import jaxconv
 from jaxconv import col2im, conv, conv_kernel_grad, conv_transpose, im2col
+from tests.functions import FUNCTIONS
 from tests.helpers import assert_close, random
 from tests.reference import lax_conv
 
@@ -189,3 +190,31 @@ def test_precision_reaches_the_gemm():
 
     for f in (P(conv, precision="highest"), ambient):
         assert "HIGHEST" in jax.jit(f).lower(X, KERNEL).as_text()
+
+
+@pytest.mark.parametrize(
+    ("call", "way_out"),
+    [
+        (lambda x: jaxconv.conv(x[..., 0], x[:3, :3, 0]), r"compat\.signal\.correlate"),
+        (lambda x: jaxconv.conv(x, x[None, :2, :2], padding="CIRCULAR"), "padding_mode='circular'"),
+        (lambda x: jaxconv.max_pool(x, (2, 2), padding="reflect"), "padding_mode='reflect'"),
+        (lambda x: jaxconv.explain(np.sin, x), r"swap\(model\)\.explain"),
+    ],
+)
+def test_a_common_mistake_names_the_call_that_works(call, way_out):
+    with pytest.raises((TypeError, ValueError), match=way_out):
+        call(np.ones((5, 4, 2), "float32"))
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "swap"])
+def test_integers_that_jax_would_narrow_are_refused(name):
+    f, shapes = FUNCTIONS[name]
+    if name in ("max_pool", "avg_pool", "im2col", "col2im"):
+        shapes = shapes[:1]
+        f = functools.partial(f, scale=1)
+    for i in range(len(shapes)):
+        operands = [
+            np.full(shape, 2**32 if j == i else 1, np.int64) for j, shape in enumerate(shapes)
+        ]
+        with pytest.raises(ValueError, match="holds 4294967296, but JAX would narrow"):
+            f(*operands)

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxconv import causal_conv_step
+from jaxconv import causal_conv_step, causal_conv_transpose_step
 from tests import reference
 from tests.cases import pick
 from tests.helpers import (
@@ -59,18 +60,19 @@ def test_random_chunks_and_segments(strict, seed):
     channels = [(5, 1, 1)] if seed % 2 == 0 else [(1, 3, 2), (2, 2, 3), (2, 1, 7)]
     x, kernel, dy, groups = draw_operands(rng, case, channels=channels)
     ids = np.cumsum(rng.random((len(x), 17)) < pick(rng, [0.15, 0.5]), 1) % 2
-    cut, time = int(rng.integers(1, 17)), len(case.batch) + case.channels_first
+    # The stream is cut anywhere, on a change of id, and twice in one place.
+    cuts = [*np.flatnonzero(np.diff(ids[0]))[:1] + 1, *2 * [rng.integers(18)]]
+    cuts, time = sorted(cuts), len(case.batch) + case.channels_first
     step = P(causal_conv_step, groups=groups, **options)
 
     def stream(x, kernel):
-        head, tail = jnp.split(x, [cut], time)
-        before, after = np.split(ids.reshape(*case.batch, 17), [cut], -1)
-        first, state = step(head, kernel, segment_ids=before)
-        continues = (before[..., -1] == after[..., 0]).reshape(
-            case.batch + (1,) * (kernel.ndim - 1)
-        )
-        rest, _ = step(tail, kernel, jnp.where(continues, state, 0), segment_ids=after)
-        return jnp.concatenate([first, rest], time)
+        state, results = None, []
+        for chunk, some in zip(
+            jnp.split(x, cuts, time), np.split(ids.reshape(*case.batch, 17), cuts, -1)
+        ):
+            y, state = step(chunk, kernel, state, segment_ids=some)
+            results.append(y)
+        return jnp.concatenate(results, time)
 
     actual = with_gradients(stream)(case.image(x), case.kernel(kernel), case.image(dy))
     assert_close(actual, case.passes(by_segment(x, kernel, dy, ids, case.windows, groups)))
@@ -99,7 +101,54 @@ def test_the_state_is_zero_before_the_last_change(rng):
     _, actual = causal_conv_step(x, random(rng, (3, 2, 5)), state, dilation=2, segment_ids=ids)
     joined = np.concatenate([state, x], 1)[:, -4:]
     joined[1, :3] = 0
-    np.testing.assert_array_equal(actual, joined)
+    assert actual._fields == ("inputs", "ids")
+    np.testing.assert_equal(tuple(jax.device_get(actual)), (joined, [7, 8, 0]))
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+def test_a_scan_over_single_steps_leaks_no_nan(rng, kind):
+    x, kernel, dy = operands(rng, kind)
+    step = P(causal_conv_step, kernel=kernel, groups=6 // kernel.shape[1])
+
+    @jax.jit
+    def stream(x):
+        def one(state, inputs):
+            return step(inputs[0], state=state, segment_ids=inputs[1])[::-1]
+
+        _, start = step(x[:, :0], segment_ids=IDS[:, :0])
+        ys = jax.lax.scan(one, start, (x.swapaxes(0, 1)[:, :, None], IDS.T[..., None]))[1]
+        return ys[:, :, 0].swapaxes(0, 1)
+
+    assert_close(stream(x), expected(x, kernel, dy)[0])
+    poisoned = (IDS == 1)[..., None]
+    assert_same_bits(stream(np.where(poisoned, np.nan, x)), stream(x), ~poisoned)
+
+
+def test_a_state_is_stored_under_its_public_name(rng):
+    x, kernel, _ = operands(rng, "dense")
+    step = jax.jit(P(causal_conv_step, segment_ids=IDS))
+    _, state = step(x, kernel)
+    stored = pickle.dumps(state)
+    assert b"_ops" not in stored
+    exported = jax.export.deserialize(jax.export.export(step)(x, kernel, state).serialize())
+    assert_close(exported.call(x, kernel, pickle.loads(stored)), step(x, kernel, state))
+
+
+def test_every_step_takes_every_state(rng):
+    x, kernel, _ = operands(rng, "dense")
+    _, pair = causal_conv_step(x, kernel, segment_ids=IDS)
+    for step in (causal_conv_step, causal_conv_transpose_step):
+        (y, after), (bare_y, bare) = step(x, kernel, pair), step(x, kernel, pair.inputs)
+        assert_close((y, after.inputs, after.ids), (bare_y, bare, pair.ids))
+
+    # A bare array continues whatever comes first, also by way of an empty chunk.
+    continued, others = causal_conv_step(x, kernel, pair)[0], np.full_like(IDS, 5)
+    _, unlabelled = causal_conv_step(x[:, :0], kernel, pair.inputs, segment_ids=IDS[:, :0])
+    for state in (pair.inputs, unlabelled, (pair.inputs, np.int8([5, 5]))):
+        assert_close(causal_conv_step(x, kernel, state, segment_ids=others)[0], continued)
+    assert_close(
+        causal_conv_step(x, kernel, pair, segment_ids=others)[0], packed(x, kernel, others)
+    )
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -132,7 +181,7 @@ def test_per_example_gradients_and_second_derivatives(rng, kind):
 
     # Each gradient is linear in the other operand.
     x2, kernel2, _ = operands(rng, kind)
-    step = with_gradients(P(packed, custom_vjp=False))
+    step = with_gradients(packed)
     _, (_, *slopes) = jax.jvp(lambda *a: step(*a, dy), (x, kernel), (x2, kernel2))
     assert_close(slopes, expected(x2, kernel2, dy)[1:])
     _, pull_back = jax.vjp(lambda dy: step(x, kernel, dy)[2], dy)
@@ -165,6 +214,8 @@ def test_a_sharded_batch(rng, kind, how):
     [
         ({"ids": IDS[0]}, ValueError, r"in shape \(2, 11\), got \(11,\)"),
         ({"ids": IDS * 1.0}, TypeError, "must be integers"),
+        ({"ids": IDS << 32}, ValueError, "segment_ids holds 12884901888.*jax_enable_x64"),
+        ({"state": (None, IDS)}, ValueError, r"state.ids must have one id per example"),
         ({"stride": 11, "dilation": 4}, ValueError, "need stride=1"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,8 @@ from tests.helpers import (
 from tests.reference import Windows
 
 P = functools.partial
+INF, NAN = np.inf, np.nan
+every_plan = pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 OVERLAPPING = {"kernel_size": (3, 2), "stride": (2, 1), "padding": "SAME"}
 
 
@@ -83,8 +86,7 @@ def check(rng, case, channels, dtype="float32"):
 def test_values_and_derivatives(platform, seed):
     rng = np.random.default_rng(seed)
     case = Case.draw(rng, pick(rng, [1, 1, 2, 2, 3]))
-    # An accelerator's gradient is lax's, which sums narrow floats in their own type.
-    dtype = pick(rng, ["float32", "bfloat16"]) if platform == "cpu" else "float32"
+    dtype = pick(rng, ["float32", "bfloat16"])
     with planned_for(platform), jax.numpy_dtype_promotion("strict"):
         check(rng, case, pick(rng, [1, 3, 9, 9]), dtype)
 
@@ -119,25 +121,74 @@ def test_as_lax_with_no_scatter_at_any_order(rng, optimized, channels):
     assert "stablehlo.scatter" not in lowered.as_text()
 
 
-def test_an_accelerator_keeps_the_pooling_of_lax():
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_an_accelerator_gets_no_scatter_and_no_gather(platform):
     step = with_gradients(P(max_pool, **OVERLAPPING))
     traced = step.trace(shaped(2, 9, 8, 16), shaped(2, 5, 8, 16))
-    for platform in ("cuda", "tpu"):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert text.count("stablehlo.reduce_window") >= text.count('select_and_scatter"') == 1
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "stablehlo.reduce_window" in text
+    assert not re.search(r"stablehlo.(select_and_scatter|scatter|gather|while)", text)
 
 
-@on_cpu
+@every_plan
 @pytest.mark.parametrize("channels", [1, 8])
-def test_a_nan_wins_and_padding_never_does(optimized, channels):
-    def tiled(*values):
-        return np.tile(np.float32(values)[:, None], (1, channels))
+@pytest.mark.parametrize(
+    ("x", "options", "dy", "y", "dx"),
+    [
+        (
+            [-INF, -INF, 5, NAN, NAN, 9, 1, 2],
+            {"kernel_size": (3,), "padding": [(4, 0)]},
+            [NAN, 1, 2, 3],
+            [-INF, -INF, NAN, 9],
+            [1, 0, 0, 2, 0, 3, 0, 0],
+        ),
+        ([1, NAN, 3, 2], {"kernel_size": (4,)}, [1], [NAN], [0, 1, 0, 0]),
+        (
+            [-INF] * 3,
+            {"kernel_size": (3,), "stride": 1, "padding": 1},
+            [1] * 3,
+            [-INF] * 3,
+            [2, 1, 0],
+        ),
+    ],
+)
+def test_a_nan_wins_and_padding_never_does(optimized, platform, channels, x, options, dy, y, dx):
+    x, dy, y, dx = (np.tile(np.float32(a)[:, None], (1, channels)) for a in (x, dy, y, dx))
+    with planned_for(platform):
+        np.testing.assert_equal(
+            jax.device_get(with_gradients(P(max_pool, **options))(x, dy)), (y, dx)
+        )
 
-    x = tiled(-np.inf, -np.inf, 5, np.nan, np.nan, 9, 1, 2)
-    step = with_gradients(P(max_pool, kernel_size=(3,), padding=[(4, 0)]))
-    y, dx = step(x, tiled(np.nan, 1, 2, 3))
-    np.testing.assert_array_equal(y, tiled(-np.inf, -np.inf, np.nan, 9))
-    np.testing.assert_array_equal(dx, tiled(1, 0, 0, 2, 0, 3, 0, 0))
+
+@every_plan
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "dtype"),
+    [
+        ((1, 64, 64, 3), (2, 2), (2, 2), "float32"),
+        ((3, 600, 580, 1), (2, 3), (2, 3), "float32"),
+        ((2, 130, 128, 32), (3, 2), (2, 1), "float32"),
+        ((2, 200, 330, 8), (10, 11), (10, 11), "float32"),
+        ((1, 600, 580, 3), (4, 5), (3, 2), "bfloat16"),
+        ((1, 1024, 1024, 1), (1024, 1024), (1, 1), "float16"),
+    ],
+)
+def test_nans_and_ties_in_large_images(rng, optimized, platform, shape, kernel, stride, dtype):
+    x = rng.choice([-INF, -1, 0, 1, INF, NAN], shape, p=[0.3, 0.3, 0.3, 0.09, 0.008, 0.002])
+    windows = np.lib.stride_tricks.sliding_window_view(x, kernel, (1, 2))
+    windows = windows[:, :: stride[0], :: stride[1]]
+    windows = windows.reshape(*windows.shape[:4], -1)
+    dy, dx = rng.integers(1, 9, windows.shape[:4]), np.zeros(shape)
+    n, i, j, c = np.indices(dy.shape)
+    row, column = np.divmod(windows.argmax(-1), kernel[1])  # The first NaN, or first maximum.
+    np.add.at(dx, (n, i * stride[0] + row, j * stride[1] + column, c), dy)
+    pools = [P(pool, kernel_size=kernel, stride=stride) for pool in (max_pool, avg_pool)]
+    with planned_for(platform):
+        maxima, gradient = with_gradients(pools[0])(x.astype(dtype), dy.astype(dtype))
+        means = jax.jit(pools[1])(x.astype(dtype))
+    np.testing.assert_array_equal(reference.widen(maxima), windows.max(-1))
+    np.testing.assert_array_equal(reference.widen(gradient), dx)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(reference.widen(means), windows.mean(-1), rtol=2**-7)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int32", "float8_e4m3fn"])
@@ -152,12 +203,18 @@ def test_other_dtypes(rng, strict, dtype, channels):
         assert_close(avg_pool(x, (2,), padding=[(1, 0)], count_padding=False), expected)
 
 
-@on_cpu
-def test_narrow_floats_are_summed_wide():
-    x = jnp.full((1000, 1), 300, "float16")
-    assert avg_pool(x, (1000,))[0, 0] == 300
-    peak = jnp.zeros((999, 1), "bfloat16").at[499].set(1)
-    assert jax.grad(lambda x: max_pool(x, (500,), stride=1).sum())(peak)[499, 0] == 500
+@every_plan
+def test_narrow_floats_are_summed_wide(platform):
+    x, peak = jnp.full((1000, 1), 300, "float16"), jnp.zeros((999, 1), "bfloat16").at[499].set(1)
+    edge = {"kernel_size": (1,), "padding": [(999, 0)], "padding_mode": "replicate"}
+
+    def gradient(pool, **options):
+        return jax.jit(jax.grad(lambda x: pool(x, **options).astype(float).sum()))(peak)
+
+    with planned_for(platform):
+        assert jax.jit(P(avg_pool, kernel_size=(1000,)))(x)[0, 0] == 300
+        assert gradient(max_pool, kernel_size=(500,), stride=1)[499, 0] == 500
+        assert gradient(max_pool, **edge)[0, 0] == gradient(avg_pool, **edge)[0, 0] == 1000
 
 
 @pytest.mark.parametrize("pool", [max_pool, avg_pool])

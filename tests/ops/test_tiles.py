@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +76,7 @@ def test_random_tilings(strict, seed):
 
     def tiled(x):
         options = {"overlap": overlap, "blend": blend, "batch_size": n}
+        options |= {"scale": scales} if min(scales) < 1 else {}
         if not first:
             return map_tiles(on_tiles, x, tile, **options)
         x = jnp.moveaxis(x, -1, len(batch))
@@ -111,6 +113,39 @@ def problem(rng):
 
 def test_cropping_gives_the_whole_result_and_its_gradients(problem):
     assert_close(with_gradients(cropped)(*problem), with_gradients(network)(*problem))
+
+
+def valid(kernels, x, stride=1, up=1):
+    x = jnp.tanh(conv(x, kernels[0] / 4, stride=stride))
+    return conv(x.repeat(up, 1).repeat(up, 2), kernels[1])
+
+
+@pytest.mark.parametrize(
+    ("tile", "model", "options"),
+    [
+        ((9, 12), {}, {}),  # It trims 4 rows, and an odd number of columns.
+        ((9, 12), {}, {"overlap": (7, 2), "blend": "crop", "batch_size": 3}),
+        ((8, 10), {}, {"scale": 1, "blend": "uniform"}),
+        ((30, 12), {}, {}),
+        ((11, 11), {"stride": 2}, {"scale": 1 / 2}),
+        ((11, 9), {"stride": (3, 1)}, {"scale": (1 / 3, 1), "overlap": 8}),
+        ((7, 9), {"up": 2}, {"scale": 2}),
+        ((11, 9), {"stride": 2, "up": 3}, {"scale": Fraction(3, 2)}),
+    ],
+)
+def test_a_valid_network_gives_its_whole_result(rng, problem, tile, model, options):
+    (kernels, x, _), whole = problem, P(valid, **model)
+    dy = random(rng, jax.eval_shape(whole, kernels, x).shape)
+    step = with_gradients(lambda kernels, x: map_tiles(P(whole, kernels), x, tile, **options))
+    assert_close(step(kernels, x, dy), with_gradients(whole)(kernels, x, dy))
+
+
+def test_a_model_that_returns_the_middle_of_one_size(rng):
+    x = random(rng, (57, 2))
+    assert_close(map_tiles(lambda t: t[:, 5:15], x, (20,), scale=1), x[5:-5])
+    assert_close(map_tiles(lambda t: t.reshape(1, 20, 2)[:, 3:17], x, (20,)), x[3:-3])
+    with pytest.raises(ValueError, match="trims more than the 4 pixels"):
+        map_tiles(lambda t: t[:, 3:-3], x[:4], (20,))
 
 
 @pytest.mark.parametrize("how", ["vmap", "Explicit", "shard_map"])
@@ -222,10 +257,19 @@ def test_it_holds_the_result_and_one_batch_of_tiles(blend):
         (jnp.sin, {"overlap": 0.5}, TypeError, "overlap must be an integer"),
         (jnp.sin, {"batch_size": 0}, ValueError, "batch_size must be from 1"),
         (jnp.sin, {"blend": "linear"}, ValueError, "gaussian"),
-        (lambda t: t[:, 2:], {}, ValueError, "8 pixels on spatial axis 0 into 6.*Return 8"),
+        (lambda t: t[:, 2:-2], {}, ValueError, r"\(8,\) into \(4,\).*scale=1/2\).*scale=1\)"),
+        (lambda t: t[:, ::2], {}, ValueError, "may be a downscale or a trim"),
+        (lambda t: t[:, 2::2], {}, ValueError, r"nor a plain trim.*scale=1/2"),
+        (lambda t: t.repeat(2, 1)[:, 2:], {}, ValueError, r"nor a plain trim.*scale=2"),
+        (lambda t: t[:, :5], {}, ValueError, "nor a plain trim"),
+        (jnp.sin, {"scale": 0.5}, ValueError, "at scale=1/2 it must return from 1 to 4"),
+        (jnp.sin, {"scale": 0}, ValueError, "scale must be a positive fraction"),
+        (jnp.sin, {"scale": np.nan}, ValueError, "scale must be a positive fraction"),
+        (jnp.sin, {"scale": "1"}, TypeError, "scale must be a static number"),
+        (jnp.sin, {"scale": (1, 1)}, ValueError, "one entry per spatial axis"),
         (lambda t: t[0], {}, ValueError, r"shape \(1, 8, 1\), but returned \(8, 2\)"),
-        (lambda t: t[:, ::2], {"overlap": 3}, ValueError, "such as 2, got 3"),
-        (lambda t: t[:, ::4], {}, ValueError, "got 22. Pad x to 24"),
+        (lambda t: t[:, ::2], {"overlap": 3, "scale": 0.5}, ValueError, "such as 2, got 3"),
+        (lambda t: t[:, ::4], {"scale": 0.25}, ValueError, "got 22. Pad x to 24"),
         (lambda t: (t, t), {}, TypeError, "one array, got a tuple"),
     ],
 )

@@ -135,12 +135,11 @@ def test_cliffs(name):
 def test_an_image_that_vmap_shares_is_not_repeated(f, mapped):
     operands = shaped(8, 56, 56, 64), shaped(*mapped)
     assert_bounded(jax.vmap(f, (None, 0)), *operands)
-    # JAX maps a custom rule over the lanes, and only then sums the shared operand's gradients.
-    assert_step_bounded(jax.vmap(P(f, custom_vjp=False), (None, 0)), *operands)
+    assert_step_bounded(jax.vmap(f, (None, 0)), *operands)
 
 
 def test_jacfwd_in_a_kernel():
-    f = jax.jacfwd(P(SAME, custom_vjp=False), 1)
+    f = jax.jacfwd(SAME, 1)
     assert_bounded(f, shaped(8, 56, 56, 64), shaped(2, 2, 64, 1))
 
 

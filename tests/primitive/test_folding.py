@@ -32,7 +32,7 @@ PASSES = {
 )
 def test_against_a_loop(rng, name, mapped, groups, algorithm):
     f, *places = PASSES[name]
-    f = functools.partial(f, groups=groups, algorithm=algorithm, custom_vjp=False, **OPTIONS)
+    f = functools.partial(f, groups=groups, algorithm=algorithm, **OPTIONS)
     shapes = [(2, *W.size, 4), (*W.kernel, 4 // groups, 12), (2, *W.out, 12)]
     stacks = [random(rng, (5, *shape)) for shape in shapes]
     shared = places[1 - mapped]

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import checkify, jet
-from jax.scipy.sparse import linalg
 
 import jaxconv
 from jaxconv import conv
@@ -109,27 +108,15 @@ def test_invalid_values_are_traced_to_the_pass(setting, second, jit):
         assert conv(kernel[0], kernel[:1]) == 1
 
 
-def test_taylor_series_without_the_custom_rule(rng, operands):
+def test_taylor_series(rng, operands):
     series = [[random(rng, a.shape) for _ in range(3)] for a in operands]
 
     def by_patches(x, kernel):
-        return jaxconv.im2col(x, (3,), custom_vjp=False) @ kernel.reshape(12, 5)
+        return jaxconv.im2col(x, (3,)) @ kernel.reshape(12, 5)
 
     expected = jet.jet(lax_conv, operands, series)
-    for f in (P(conv, custom_vjp=False), by_patches, jaxconv.swap(lax_conv)):
+    for f in (conv, by_patches, jaxconv.swap(lax_conv)):
         assert_close(jet.jet(f, operands, series), expected)
-
-
-@pytest.mark.parametrize("solver", [linalg.gmres, linalg.bicgstab])
-def test_iterative_solvers_without_the_custom_rule(rng, solver):
-    b, kernel = random(rng, (12, 1)), jnp.array([-1, 4, -0.5]).reshape(3, 1, 1)
-    f = P(conv, kernel=kernel, padding="SAME", custom_vjp=False)
-    assert_close(f(solver(f, b, tol=1e-6)[0]), b)
-
-
-def test_linearize_without_the_custom_rule(operands):
-    y, linear = jax.linearize(P(conv, custom_vjp=False), *operands)
-    assert_close(linear(*operands), 2 * y)
 
 
 def test_checkify_sees_a_nan_at_the_next_operation(operands):

@@ -57,7 +57,7 @@ def test_training_step(rng, algorithm, kind):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 class TestOtherArrangements:
     def test_part_of_a_mesh_that_is_not_set(self, rng, axis_type):
-        ours, theirs, shapes = layer("auto", batch=6, custom_vjp=False)
+        ours, theirs, shapes = layer("auto", batch=6)
         mesh = cpu_mesh({"model": 2, "data": 2}, axis_type)
         steps = training_step(ours), training_step(theirs)
         check(*steps, *operands(rng, shapes), mesh, context=contextlib.nullcontext)

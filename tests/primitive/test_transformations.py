@@ -79,9 +79,10 @@ def test_reverse_mode(rng, x64, name, custom_vjp):
     compare(rng, REVERSE[name], "reshape" if name == "third order" else "im2col", custom_vjp)
 
 
+@pytest.mark.parametrize("custom_vjp", [True, False])
 @pytest.mark.parametrize("name", FORWARD)
-def test_forward_mode(rng, x64, name):
-    compare(rng, FORWARD[name], "im2col", False)
+def test_forward_mode(rng, x64, name, custom_vjp):
+    compare(rng, FORWARD[name], "im2col", custom_vjp)
 
 
 @pytest.mark.parametrize("algorithm", LOWERINGS)
@@ -92,7 +93,7 @@ def test_every_lowering_under_vmap_and_grad(rng, x64, algorithm):
 
 @pytest.mark.parametrize("name", ["second order", "vmap of grad over inputs", "jvp"])
 def test_patches(rng, x64, name):
-    options = {"kernel_size": (2, 3), "stride": (1, 2), "custom_vjp": name != "jvp"}
+    options = {"kernel_size": (2, 3), "stride": (1, 2)}
 
     def by_lax(x):
         return lax.conv_general_dilated_patches(x, (2, 3), (1, 2), "VALID")

@@ -8,7 +8,7 @@ are tiled; the taps of any others join the channels, as in im2col.
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxconv._arrays import gemm
 from jaxconv._arrays.blocks import Block, Blocks
@@ -28,7 +28,7 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     weights = transform(t.matrices.kernel, weights, p)
 
     def compute(block: Block) -> Array:
-        points = gemm.einsum("pmk,pko->pmo", t.input_points(x, block), weights, p)
+        points = _multiply("pmk,pko->pmo", t.input_points(x, block), weights, p)
         return t.assemble(transform(t.matrices.output.T, points, p), block)
 
     return blocks.map(compute, (p.features,), p.dtype)
@@ -40,12 +40,17 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
 
     def part(block: Block) -> Array:
         points = transform(t.matrices.output, t.output_tiles(dy, block), p)
-        return gemm.einsum("pmk,pmo->pko", t.input_points(x, block), points, p)
+        return _multiply("pmk,pmo->pko", t.input_points(x, block), points, p)
 
     total = blocks.sum(part, (t.points, t.depth, p.features), p.accumulator)
     sizes = [p.geometry.kernel[axis] for axis in (*t.axes, *t.other_axes)]
     grad = transform(t.matrices.kernel.T, total, p).reshape(*sizes, p.channels, p.features)
     return jnp.moveaxis(grad, range(len(t.axes)), t.axes)
+
+
+def _multiply(spec: str, a: Array, b: Array, p: Task) -> Array:
+    """The last transform magnifies errors, so an accelerator must not round to TF32 or bfloat16."""
+    return gemm.einsum(spec, a, b, p.replace(precision=lax.Precision.HIGHEST))
 
 
 def _schedule(p: Task) -> Schedule:

@@ -1,0 +1,54 @@
+"""Each differentiable public function, with the shapes of its operands, for the shared tests."""
+
+import functools
+
+import jax
+import numpy as np
+from jax import lax
+
+import jaxconv
+from jaxconv.compat import lax as compat_lax
+from jaxconv.compat import signal
+from jaxconv.compat import torch as compat_torch
+from tests.helpers import cpu_mesh
+
+P = functools.partial
+
+
+def on_two_devices(f):
+    mesh = cpu_mesh({"rows": 2}, jax.sharding.AxisType.Auto)
+    return P(f, mesh=mesh, spec=jax.P(None, "rows"), padding="SAME")
+
+
+X, KERNEL, Y = (2, 6, 3), (2, 3, 4), (2, 5, 4)
+IDS = np.array([[0, 0, 1, 0, 0, 0], [2, 1, 1, 1, 3, 3]], "int32")
+FIRST = [(2, 3, 6), (4, 3, 2)]
+FUNCTIONS = {
+    "conv": (jaxconv.conv, [X, KERNEL]),
+    "conv_transpose": (jaxconv.conv_transpose, [Y, KERNEL]),
+    "conv_kernel_grad": (P(jaxconv.conv_kernel_grad, kernel_size=(2,)), [X, Y]),
+    "causal_conv_step": (lambda *a: jaxconv.causal_conv_step(*a)[0], [X, KERNEL, (2, 1, 3)]),
+    "causal_conv_step.packed": (
+        lambda *a: jaxconv.causal_conv_step(*a, groups=3, segment_ids=IDS)[0],
+        [X, (2, 1, 3), (2, 1, 3)],
+    ),
+    "causal_conv_transpose_step": (
+        lambda *a: jaxconv.causal_conv_transpose_step(*a)[0],
+        [Y, KERNEL, (2, 1, 4)],
+    ),
+    "map_tiles": (
+        lambda x, k: jaxconv.map_tiles(lambda t: jaxconv.conv(t, k, padding="SAME"), x, (4,)),
+        [X, KERNEL],
+    ),
+    "max_pool": (lambda x, scale: jaxconv.max_pool(x * scale, (3,), stride=2), [X, (3,)]),
+    "avg_pool": (lambda x, scale: jaxconv.avg_pool(x * scale, (3,), stride=2), [X, (3,)]),
+    "deform_conv": (jaxconv.deform_conv, [X, KERNEL, (2, 5, 2)]),
+    "im2col": (lambda x, scale: jaxconv.im2col(x, (2,)) * scale, [X, (6,)]),
+    "col2im": (lambda cols, scale: jaxconv.col2im(cols, (6,), (2,)) * scale, [Y, (2,)]),
+    "sharded_conv": (on_two_devices(jaxconv.sharded_conv), [X, KERNEL]),
+    "sharded_conv_transpose": (on_two_devices(jaxconv.sharded_conv_transpose), [(2, 6, 4), KERNEL]),
+    "swap": (jaxconv.swap(P(lax.conv, window_strides=(1,), padding="SAME")), FIRST),
+    "compat.lax": (P(compat_lax.conv, window_strides=(1,), padding="SAME"), FIRST),
+    "compat.signal": (signal.convolve, [(3,), (6,)]),
+    "compat.torch": (compat_torch.conv1d, FIRST),
+}

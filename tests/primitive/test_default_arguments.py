@@ -1,0 +1,217 @@
+"""Every transformation works on every public function, with no option given."""
+
+import collections
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import jet
+from jax.scipy.sparse import linalg
+
+import jaxconv
+from jaxconv._arrays import shifted_windows
+from jaxconv._planner.plan import Plan
+from jaxconv._primitive import vjp_rules
+from jaxconv._spec.problem import Op
+from tests.functions import FUNCTIONS
+from tests.helpers import assert_close, cpu_mesh, random, shaped, with_gradients
+
+P = functools.partial
+
+
+def draw(rng, shapes):
+    return [random(rng, shape, "float64") for shape in shapes]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_forward_mode(rng, x64, name):
+    f, shapes = FUNCTIONS[name]
+    operands, tangents = draw(rng, shapes), draw(rng, shapes)
+
+    def along(t):
+        return f(*(a + t * tangent for a, tangent in zip(operands, tangents)))
+
+    @jax.jit
+    def slopes(operands, tangents):
+        jacobians = jax.jacfwd(f, range(len(shapes)))(*operands)
+        return [
+            jax.jvp(f, operands, tangents)[1],
+            jax.linearize(f, *operands)[1](*tangents),
+            sum(jnp.tensordot(j, t, t.ndim) for j, t in zip(jacobians, tangents)),
+        ]
+
+    along = jax.jit(along)
+    expected = (along(1e-6) - along(-1e-6)) / 2e-6
+    assert_close(slopes(operands, tangents), [expected] * 3, 1e-7)
+
+
+# `jet` has no rule for JAX's `scan` and `shard_map`, nor for these two blockwise functions.
+NO_JET = ("deform_conv", "causal_conv_step.packed", "map_tiles", "sharded")
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if not name.startswith(NO_JET)])
+def test_jet(rng, x64, name):
+    f, shapes = FUNCTIONS[name]
+    operands, tangents = draw(rng, shapes), draw(rng, shapes)
+    _, (slope,) = jax.jit(lambda a, t: jet.jet(f, a, [[each] for each in t]))(operands, tangents)
+    assert_close(slope, jax.jit(P(jax.jvp, f))(operands, tangents)[1])
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "max_pool"])
+def test_transposes_and_solvers(rng, x64, name):
+    f, shapes = FUNCTIONS[name]
+    operands = draw(rng, shapes)
+    if name.startswith("causal"):  # With a state, a step is not linear in its chunk alone.
+        operands = operands[:2]
+
+    def transpose(i, dy, operands):
+        def linear(a):
+            return f(*operands[:i], a, *operands[i + 1 :])
+
+        return jax.linear_transpose(linear, operands[i])(dy)[0]
+
+    @jax.jit
+    def run(operands, dy):
+        def normal(x):
+            return x + transpose(0, f(x, *operands[1:]), operands) / 100
+
+        solved, _ = linalg.bicgstab(normal, operands[0], tol=1e-12)
+        return [transpose(0, dy, operands), transpose(1, dy, operands), normal(solved)]
+
+    dy = random(rng, jax.eval_shape(f, *operands).shape, "float64")
+    expected = [*with_gradients(f)(*operands, dy)[1:3], operands[0]]
+    assert_close(run(operands, dy), expected, 1e-9, dtype="float64")
+
+
+@pytest.mark.parametrize("solver", [linalg.cg, linalg.gmres, linalg.bicgstab])
+def test_a_solution_and_its_gradient(rng, x64, solver):
+    def loss(solve, kernel, b):
+        f = P(jaxconv.conv, kernel=kernel + kernel[::-1], padding="SAME")
+        return jnp.sin(solve(f, b)).sum()
+
+    def directly(f, b):
+        return jnp.linalg.solve(jax.jacfwd(f)(b)[:, 0, :, 0], b)
+
+    b, kernel = random(rng, (12, 1), "float64"), jnp.array([-1, 4, -0.5]).reshape(3, 1, 1)
+    solves = lambda f, b: solver(f, b, tol=1e-12)[0], directly
+    actual, expected = (jax.jit(jax.value_and_grad(P(loss, s), (0, 1)))(kernel, b) for s in solves)
+    assert_close(actual, expected, 1e-9)
+
+
+def test_grad_of_vmap_builds_one_kernel_gradient():
+    def loss(kernel, x):
+        return (jax.vmap(P(jaxconv.conv, kernel=kernel, padding="SAME"))(x) ** 2).sum()
+
+    kernel = shaped(3, 3, 512, 512)
+    compiled = jax.jit(jax.grad(loss)).lower(kernel, shaped(128, 7, 7, 512)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 12 * 4 * kernel.size  # Not 128 times.
+
+
+@pytest.mark.parametrize("custom_vjp", [True, False])
+@pytest.mark.parametrize("name", ["conv", "conv_transpose", "conv_kernel_grad", "im2col", "col2im"])
+def test_grad_runs_the_custom_rules(rng, monkeypatch, name, custom_vjp):
+    """A rule that is made to double its result doubles the gradient."""
+    op, options, shapes = {
+        "conv": (Op.FORWARD, {}, [(7, 2), (3, 2, 4)]),
+        "conv_transpose": (Op.INPUT_GRAD, {}, [(7, 4), (3, 2, 4)]),
+        "conv_kernel_grad": (Op.KERNEL_GRAD, {"kernel_size": (3,)}, [(7, 2), (5, 4)]),
+        "im2col": (Op.IM2COL, {"kernel_size": (3,)}, [(7, 2)]),
+        "col2im": (Op.COL2IM, {"output_shape": (7,), "kernel_size": (3,)}, [(5, 6)]),
+    }[name]
+    operands = [random(rng, shape) for shape in shapes]
+
+    def gradients():
+        jax.clear_caches()
+        f = P(getattr(jaxconv, name), **options, **({} if custom_vjp else {"custom_vjp": False}))
+        return jax.jit(jax.grad(lambda a: jnp.sin(f(*a)).sum()))(operands)
+
+    plain, function = gradients(), vjp_rules.WITH_CUSTOM_VJP[op]
+    rule = getattr(vjp_rules, f"{name}_vjp")
+    assert isinstance(function, jax.custom_vjp) and function.bwd is rule
+    monkeypatch.setattr(function, "bwd", lambda *a: tuple(2 * g for g in rule(*a)))
+    doubled = gradients()
+    jax.clear_caches()
+    assert_close(doubled, [(1 + custom_vjp) * g for g in plain])
+
+
+@pytest.mark.parametrize("custom_vjp", [True, False])
+def test_grad_runs_the_custom_rule_of_deform_conv(monkeypatch, custom_vjp):
+    function, calls = shifted_windows._with_custom_vjp, []
+    rule = function.bwd
+    monkeypatch.setattr(function, "bwd", lambda *a: calls.append(1) or rule(*a))
+    step = with_gradients(P(jaxconv.deform_conv, custom_vjp=custom_vjp))
+    step.lower(shaped(13, 2), shaped(3, 2, 4), shaped(11, 3), shaped(11, 4))
+    assert len(calls) == custom_vjp
+
+
+@pytest.mark.parametrize("wanted", [(0,), (1,), (0, 1)])
+@pytest.mark.parametrize("jit", [True, False])
+def test_an_eager_gradient_computes_no_pass_twice(rng, monkeypatch, wanted, jit):
+    ran, run = collections.Counter(), Plan.run
+
+    def counted(plan, *operands):
+        jax.debug.callback(lambda: ran.update([plan.task.op]))
+        return run(plan, *operands)
+
+    monkeypatch.setattr(Plan, "run", counted)
+    # No other test has this shape, whose programs stay in JAX's caches with their counters.
+    x, kernel = (
+        random(rng, (2, 11 + sum(wanted) + 2 * len(wanted) + 8 * jit, 7)),
+        random(rng, (3, 7, 3)),
+    )
+    with jax.disable_jit(not jit):
+        jax.grad(lambda *a: jnp.sin(jaxconv.conv(*a)).sum(), wanted)(x, kernel)
+    jax.effects_barrier()
+    assert ran == dict.fromkeys(
+        [Op.FORWARD, *([Op.INPUT_GRAD, Op.KERNEL_GRAD][i] for i in wanted)], 1
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["conv", "conv_transpose", "deform_conv", "causal_conv_step.packed", "compat.torch"]
+)
+@pytest.mark.parametrize("images", [jax.P("a"), jax.P()])
+def test_a_kernel_whose_gradient_is_left_unreduced(rng, name, images):
+    f, shapes = FUNCTIONS[name]
+    operands = [random(rng, shape) for shape in shapes]
+    grad = jax.jit(jax.grad(lambda *a: jnp.sin(f(*a)).sum(), (0, 1)))
+    expected = grad(*operands)
+    with jax.set_mesh(cpu_mesh({"a": 2})):
+        specs = [jax.P(reduced={"a"}) if i == 1 else images for i in range(len(shapes))]
+        dx, dkernel = grad(*jax.device_put(operands, specs))
+        assert jax.typeof(dkernel).sharding.spec.unreduced == {"a"}
+        assert_close((dx, jax.reshard(dkernel, jax.P())), expected)
+        with pytest.raises(TypeError, match="is an unreduced sum"):
+            jaxconv.conv(jnp.ones((5, dkernel.shape[1])), dkernel)
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if "sharded" not in name])
+def test_inside_shard_map_with_no_automatic_casts(rng, name):
+    f, shapes = FUNCTIONS[name]
+    operands, split = [random(rng, (2, *shape)) for shape in shapes], jax.P("a")
+    each = jax.shard_map(
+        lambda *arrays: jnp.expand_dims(f(*(a.squeeze(0) for a in arrays)), 0),
+        mesh=cpu_mesh({"a": 2}, jax.sharding.AxisType.Auto),
+        in_specs=split,
+        out_specs=split,
+    )
+    with jax.auto_pcast(False):
+        actual = jax.jit(each)(*operands)
+    assert_close(actual, jax.jit(jax.vmap(f))(*operands))
+
+
+@pytest.mark.parametrize(("padding", "mode"), [("SAME", "zeros"), ([(3, 2)], "reflect")])
+@pytest.mark.parametrize("name", ["conv", "conv_transpose"])
+def test_a_split_image_with_no_automatic_casts(rng, name, padding, mode):
+    options = {"padding": padding, "padding_mode": mode}
+    whole, split = (
+        P(getattr(jaxconv, name), **options),
+        P(getattr(jaxconv, f"sharded_{name}"), **options),
+    )
+    x, kernel = random(rng, (2, 12, 3)), random(rng, (4, 3, 3))
+    dy = random(rng, jax.eval_shape(whole, x, kernel).shape)
+    split = P(split, mesh=cpu_mesh({"a": 2}, jax.sharding.AxisType.Auto), spec=jax.P(None, "a"))
+    with jax.auto_pcast(False):
+        actual = with_gradients(split)(x, kernel, dy)
+    assert_close(actual, with_gradients(whole)(x, kernel, dy))
