@@ -24,6 +24,8 @@ def filter_calls(a, b):
     methods = ["fft", "direct"] if b.size <= 225 or b.ndim == 1 else ["fft"]
     functions = {method: functools.partial(signal.convolve, method=method) for method in methods}
     functions["jaxconv"] = jaxconv.compat.signal.convolve
+    if "direct" in methods:
+        functions["ours, direct"] = functools.partial(functions["jaxconv"], method="direct")
     return {
         name: functools.partial(jax.jit(functools.partial(f, mode="same")), a, b)
         for name, f in functions.items()
@@ -57,13 +59,14 @@ def main(filters=FILTERS, banks=BANKS, rounds=7):
     for x, taps in banks:
         operands = arrays(x, (taps, 1, x[-1]), x)
         races[f"{taps} on {label(x)}, training"] = bank_calls(*operands)
-    rows = [["filter", "jaxconv, ms", "vs direct", "vs fft"]]
+    rows = [["filter", "jaxconv, ms", 'method="direct", ms', "vs direct", "vs fft"]]
     for name, calls in tqdm(races.items(), unit="filter"):
         results = {method: call() for method, call in calls.items()}
         timing.check_agreement(name, results, timing.float32_tolerance())
         ms = timing.race(calls, rounds)
         direct, fft = (ms.get(method, math.nan) / ms["jaxconv"] for method in ("direct", "fft"))
-        rows.append([name, ms["jaxconv"], "-" if math.isnan(direct) else direct, fft])
+        times = ms["jaxconv"], ms.get("ours, direct", "-")
+        rows.append([name, *times, "-" if math.isnan(direct) else direct, fft])
     timing.show(rows)
 
 

@@ -1,20 +1,24 @@
 """`scipy.signal`'s convolutions, on arrays with no batch or channel axes.
 
 Results have JAX's promoted dtype. Integers are summed exactly, and wrap round as NumPy's do. The
-last argument, `precision`, is that of `jax.scipy.signal`.
+last argument, `precision`, is that of `jax.scipy.signal`, but where neither it nor JAX's default is
+set, an accelerator multiplies in full precision, as SciPy does.
 """
 
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jaxconv._ops.conv import conv
-from jaxconv._ops.options import choice
+from jaxconv._ops.arguments import Compute, converted, forward_problem
+from jaxconv._ops.conv import run_pass
+from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
 
@@ -38,7 +42,8 @@ def convolve(
     >>> print(signal.convolve(jnp.array([1, 2, 3]), jnp.array([1, 10])))
     [ 1 12 23 30]
 
-    `method="auto"` takes the FFT where that is faster, like `exact=False`; `"direct"` never does.
+    `method="auto"` takes the FFT where SciPy does, and `"direct"` never does. A direct sum
+    multiplies neither array by padding, so a NaN or an infinity stays in the sums that cover it.
     Integers are summed directly under every method, since a transform would round them.
     """
     return _filter(*_arrays(in1, in2), _Call.parse(False, mode, method, precision))
@@ -100,9 +105,9 @@ class _Call(NamedTuple):
 
     @classmethod
     def parse(cls, correlates: bool, mode: Any, method: Any, precision: Any) -> "_Call":
-        mode = choice("mode", mode, ("full", "same", "valid"))
-        method = choice("method", method, ("auto", "direct", "fft"))
-        return cls(correlates, mode, method, dtypes.precision(precision))
+        _check_name("mode", mode, ("full", "same", "valid"))
+        _check_name("method", method, ("auto", "direct", "fft"))
+        return cls(correlates, mode, method, dtypes.precision(precision, unset="highest"))
 
     def part(self, first: Shape, second: Shape) -> list[range]:
         """The positions of the full convolution that the mode keeps."""
@@ -118,9 +123,25 @@ class _Call(NamedTuple):
             )
         return [range(min(pair) - 1, max(pair)) for pair in pairs]
 
+    def transforms(self, a: Array, b: Array) -> bool:
+        """Whether to take the FFT. Its rounding differs, so SciPy's own choice decides."""
+        if self.method == "direct" or dtypes.kind(a.dtype) < dtypes.FLOAT:
+            return False
+        # Importing it takes a second, which only its users should pay.
+        from scipy.signal import choose_conv_method  # type: ignore[import-untyped]
+
+        stand_ins = (np.broadcast_to(np.float32(0), v.shape) for v in (a, b))
+        return self.method == "fft" or choose_conv_method(*stand_ins, self.mode) == "fft"
+
+
+def _check_name(name: str, value: Any, allowed: Collection[str]) -> None:
+    """Unlike jaxconv's own options, SciPy's are in lower case only."""
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{name} must be one of {list(allowed)}, got {value!r}.")
+
 
 def _arrays(in1: Any, in2: Any) -> tuple[Array, Array]:
-    a, b = jnp.asarray(in1), jnp.asarray(in2)
+    a, b = converted("in1", in1), converted("in2", in2)
     if a.ndim != b.ndim or 0 in a.shape + b.shape:
         raise ValueError(
             f"in1 and in2 must have one rank and no empty axis, got shapes {a.shape} and {b.shape}."
@@ -130,22 +151,38 @@ def _arrays(in1: Any, in2: Any) -> tuple[Array, Array]:
 
 def _filter_2d(in1: Any, in2: Any, call: _Call, boundary: Any, fillvalue: Any) -> Array:
     a, b = _arrays(in1, in2)
+    dtype = jnp.result_type(a, b)
     if a.ndim != 2:
         raise ValueError(f"in1 and in2 must both be 2-D, got shapes {a.shape} and {b.shape}.")
-    padding_mode = _BOUNDARIES[choice("boundary", boundary, _BOUNDARIES)]
-    if call.mode == "valid":
-        y = _filter(a, b, call)
-        return y.conj() if call.correlates and b.size > a.size and jnp.iscomplexobj(y) else y
-    if padding_mode != "zeros" or (isinstance(fillvalue, int | float) and fillvalue == 0):
-        return _filter(a, b, call._replace(padding_mode=padding_mode))
-    dtype = jnp.result_type(a, b)
-    fill = jnp.asarray(fillvalue)
-    if fill.size != 1 or (jnp.iscomplexobj(fill) and dtypes.kind(dtype) != dtypes.COMPLEX):
-        raise ValueError(f"fillvalue must be one number that {dtype} can hold, got {fillvalue!r}.")
-    return _filter(a, b, call, fill)
+    if dtype == np.bool_:
+        raise ValueError("in1 and in2 must not both be bool. To count, pass in1.astype(int).")
+    _check_name("boundary", boundary, _BOUNDARIES)
+    padding_mode = _BOUNDARIES[boundary]
+    fill = _fill(fillvalue, dtype) if padding_mode == "zeros" else None
+    if call.mode != "valid":
+        return _filter(a, b, call._replace(padding_mode=padding_mode), fill)
+    y = _filter(a, b, call)
+    return y.conj() if call.correlates and b.size > a.size and jnp.iscomplexobj(y) else y
+
+
+def _fill(value: Any, dtype: np.dtype) -> Any:
+    """`fillvalue` in the result's type, or None for zero. As in SciPy, a fraction is cut off."""
+    traced = isinstance(value, jax.core.Tracer)
+    fill = value if traced else np.asarray(value)
+    fits = fill.size == 1 and (jnp.issubdtype(fill.dtype, jnp.number) or fill.dtype == bool)
+    fits = fits and (dtypes.kind(dtype) == dtypes.COMPLEX or not jnp.iscomplexobj(fill))
+    if fits and not traced and dtypes.kind(dtype) == dtypes.INTEGER:
+        fits = jnp.iinfo(dtype).min - 1 < fill.item() < jnp.iinfo(dtype).max + 1
+    if not fits:
+        raise ValueError(
+            f"fillvalue must be one number that {dtype} can hold, got {value!r}. Pass one that it "
+            "can, or convert in1 to a wider type."
+        )
+    return fill.astype(dtype).reshape(()) if traced or fill.astype(dtype).any() else None
 
 
 @functools.partial(jax.jit, static_argnums=2)
+@autodiff.with_casts
 def _filter(a: Array, b: Array, call: _Call, fill: Array | None = None) -> Array:
     dtype = jnp.result_type(a, b)
     a, b = a.astype(dtype), b.astype(dtype)
@@ -154,19 +191,16 @@ def _filter(a: Array, b: Array, call: _Call, fill: Array | None = None) -> Array
     if a.ndim == 0:
         return a * b
     part = call.part(a.shape, b.shape)
+    algorithm = "fft" if call.transforms(a, b) else "auto"
     if b.size > a.size and call.padding_mode == "zeros" and fill is None:
         a, b = b, a  # Convolution commutes, and its time follows the number of taps.
     padding = [(k - 1 - r.start, r.stop - n) for n, k, r in zip(a.shape, b.shape, part)]
     if fill is not None:
-        a = lax.pad(a, fill.astype(dtype).reshape(()), [(*pair, 0) for pair in padding])
-    y = conv(
-        a[..., None],
-        jnp.flip(b)[..., None, None],
-        padding=padding if fill is None else "VALID",
-        padding_mode=call.padding_mode,
-        precision=call.precision,
-        algorithm="fft" if call.method == "fft" and dtypes.kind(dtype) >= dtypes.FLOAT else "auto",
-        exact=call.method == "direct",
-        custom_vjp=False,  # Forward mode works on `jax.scipy.signal`, so it must here.
+        a, padding = lax.pad(a, fill, [(*pair, 0) for pair in padding]), [(0, 0)] * a.ndim
+    x, kernel = a[..., None], jnp.flip(b)[..., None, None]
+    compute = Compute.parse(1, call.precision, None, algorithm, None, True, False)
+    p, axes = forward_problem(
+        x, kernel, (1, padding, 1, call.padding_mode), "channels_last", compute
     )
+    y = run_pass(p.replace(skips_padding=algorithm == "auto"), axes, x, kernel)
     return y[..., 0].astype(dtype)
