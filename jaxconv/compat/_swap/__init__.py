@@ -1,5 +1,5 @@
-"""`swap`: any function, run with jaxconv in place of XLA's convolution."""
+"""`swap`: any function or model, run with jaxconv in place of XLA's convolution."""
 
-from jaxconv.compat._swap.function import swap
+from jaxconv.compat._swap.entry import swap
 
 __all__ = ["swap"]

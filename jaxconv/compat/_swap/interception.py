@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,22 +14,9 @@ from jax.extend import core, linear_util, source_info_util
 from jaxconv.compat._swap.replacement import TARGETS, Replacer, Site
 from jaxconv.compat._swap.trace import intercepting, wrap
 
-# Primitives that run their inner programs as ordinary JAX code. Others, such as a Pallas kernel,
-# give theirs a meaning of their own.
-_TRANSPARENT = {
-    *("jit", "call", "closed_call", "eval_jaxpr", "scan", "while", "cond", "shard_map"),
-    *("checkpoint", "remat2", "remat_opt", "run_state", "compute_on", "xla_metadata_call"),
-    *("custom_jvp_call", "custom_vjp_call", "custom_lin", "custom_linear_solve", "linear_call"),
-    *("call_hi_primitive", "call_hi_primitive_linearized"),
-}
-# Parameters that trace a jaxpr when it is first needed, and ones that are Python rules.
-_THUNKS = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk", "transpose_thunk"}
-_RULES = {"bwd", "rule"}
-# The methods through which JAX runs a primitive of `jax.experimental.hijax`.
-_METHODS = (
-    *("expand", "jvp", "lin", "linearized", "vjp_fwd", "vjp_bwd"),
-    *("transpose", "batch", "remat"),
-)
+# Any inner program is rewritten, whatever its primitive is called, except that of a Pallas kernel
+# and of these. They may run other code in its place.
+_OPAQUE = {"custom_vmap_call", "custom_partitioning", "composite"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,41 +51,51 @@ class Interceptor:
 
     def _params(self, primitive: core.Primitive, site: Site) -> dict[str, Any]:
         """The parameters of another primitive, with the programs among them rewritten."""
-        exported = site.params.get("exported")
-        if exported is not None and "stablehlo.convolution" in exported.mlir_module():
+        values = site.params.values()
+        exported = (value for value in values if isinstance(value, jax.export.Exported))
+        if any("stablehlo.convolution" in each.mlir_module() for each in exported):
             self.replacer.leave(site, "it is inside an exported program")
-        barrier = self.barrier or (None if primitive.name in _TRANSPARENT else primitive.name)
-        inner = self if barrier == self.barrier else dataclasses.replace(self, barrier=barrier)
-        return {name: inner._param(name, value) for name, value in site.params.items()}
+        is_kernel = any("pallas" in type(value).__module__ for value in values)
+        opaque = primitive.name in _OPAQUE
+        inner = self
+        if (is_kernel or opaque) and self.barrier is None:
+            inner = dataclasses.replace(self, barrier=primitive.name)
+        # A function beside a jaxpr is a rule, or traces one later. A host callback has no jaxpr.
+        has_rules = any(map(_holds_program, values))
 
-    def _param(self, name: str, value: Any) -> Any:
-        if name in _THUNKS:
-            return wrap(lambda thunk, *args: self._rewrite(thunk(*args)), value)
-        if name in _RULES and (callable(value) or isinstance(value, linear_util.WrappedFun)):
-            return wrap(self.call, value)
-        return self._high_level(value) if name == "_prim" else self._rewrite(value)
+        def rewritten(value: Any) -> Any:
+            is_function = inspect.isroutine(value) or isinstance(value, functools.partial)
+            is_rule = has_rules and (callable(value) if opaque else is_function)
+            if is_rule or isinstance(value, linear_util.WrappedFun):
+                return wrap(inner._call_and_rewrite, value)
+            return inner._rewrite(value)
+
+        return {name: rewritten(value) for name, value in site.params.items()}
+
+    def _call_and_rewrite(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._rewrite(self.call(fn, *args, **kwargs))
 
     def _high_level(self, primitive: Any) -> Any:
         """A copy whose rules are intercepted. `jax_remat3` and `jax_custom_vjp3` make these."""
-
-        def dce(*args: Any) -> Any:
-            *used, smaller = primitive.dce(*args)
-            return *used, ours if smaller is primitive else smaller and self._high_level(smaller)
-
+        if primitive.params.get("_interceptor") == self:
+            return primitive
         ours = copy.copy(primitive)
         ours.params = {**primitive.params, "_interceptor": self}  # Caches must tell them apart.
-        ours.dce = dce
-        for name in _METHODS:
-            setattr(ours, name, wrap(self.call, getattr(primitive, name)))
+        for name, _ in inspect.getmembers(type(primitive), inspect.isfunction):
+            if not name.startswith("_"):
+                setattr(ours, name, wrap(self._call_and_rewrite, getattr(ours, name)))
         return ours
 
     def _rewrite(self, value: Any) -> Any:
-        """`value` with each jaxpr in it rewritten. One with nothing to rewrite stays itself."""
-        if isinstance(value, tuple) and any(map(_is_jaxpr, value)):
-            parts = list(map(self._rewrite, value))
-            return value if _identical(parts, value) else getattr(value, "_make", tuple)(parts)
-        if not _is_jaxpr(value):
+        """`value` with each program in it rewritten. An unchanged jaxpr stays itself."""
+        if not _holds_program(value):
             return value
+        if _is_high_level(value):
+            return self._high_level(value)
+        if isinstance(value, tuple | list):
+            parts = list(map(self._rewrite, value))
+            same = _identical(parts, value)
+            return value if same else getattr(value, "_make", type(value))(parts)
         known = self._rewritten.setdefault(value, {})
         if self.exhaustive or self.barrier not in known:
             known[self.barrier] = self._changed(value)
@@ -119,10 +117,10 @@ class Interceptor:
             if eqn.primitive in TARGETS:
                 if (ours := self._replacement(site)) is None:
                     return eqn
-                (call,) = jax.make_jaxpr(ours)(*site.types).eqns
+                call = site.traced(ours)
                 return eqn.replace(primitive=call.primitive, params=call.params)
             find = functools.partial(self._params, eqn.primitive, site)
-            mapped = eqn.primitive.name == "shard_map"
+            mapped = "newly_manual_axes" in eqn.params
             params = _in_shard_map(find, eqn.params) if mapped else find()
         unchanged = _identical(params.values(), eqn.params.values())
         return eqn if unchanged else eqn.replace(params=params)
@@ -143,9 +141,15 @@ def _in_shard_map(compute: Callable[[], Any], params: dict[str, Any]) -> Any:
     return results[0]
 
 
-def _is_jaxpr(value: Any) -> bool:
-    """Open or closed."""
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+def _is_high_level(value: Any) -> bool:
+    """Whether it is a primitive of `jax.experimental.hijax`, whose methods are its program."""
+    return hasattr(type(value), "expand") and hasattr(type(value), "vjp_fwd")
+
+
+def _holds_program(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_holds_program, value))
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr) or _is_high_level(value)
 
 
 def _identical(first: Any, second: Any) -> bool:

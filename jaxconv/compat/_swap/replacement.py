@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -41,12 +43,19 @@ class Site(NamedTuple):
         modules = [sys.modules[name] for name in _LIBRARIES if name in sys.modules]
         skipped = tuple(str(module.__file__).removesuffix("__init__.py") for module in modules)
         frames: list[Any] = self.source.traceback.frames if self.source.traceback else []
-        lines = (
-            f"{os.path.basename(frame.file_name)}:{frame.line_num}"
-            for frame in frames
-            if not frame.file_name.startswith(skipped)
+        # JAX's traceback stops where tracing began, so Python's own goes on from there.
+        places = itertools.chain(
+            ((frame.file_name, frame.line_num) for frame in frames),
+            ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)),
         )
-        return next(lines, source_info_util.summarize(self.source))
+        lines = (f"{os.path.basename(f)}:{line}" for f, line in places if not f.startswith(skipped))
+        return next(lines, "unknown")
+
+    def traced(self, replacement: Callable[..., Array]) -> core.JaxprEqn:
+        """The one `jit` call that `replacement` makes."""
+        with jax.disable_jit(False):
+            (call,) = jax.make_jaxpr(replacement)(*self.types).eqns
+        return call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +85,7 @@ class Replacer:
                 return jaxconv_convolution(tuple(options.items()), lhs, rhs)
 
         try:
-            (call,) = jax.make_jaxpr(ours)(*site.types).eqns
+            call = site.traced(ours)
         except (TypeError, ValueError) as error:
             self.leave(site, _reason(error))
             return None

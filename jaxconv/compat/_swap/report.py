@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 from jax import Array
 from jax.extend import core
 
@@ -31,8 +30,7 @@ class Layer:
         if self.left_because:
             outcome = f"left to XLA: {self.left_because}"
         elif self.pooling:
-            by_lax = Target(default_device().platform).pools_fast
-            outcome = "as in lax" if by_lax else "gradient with no scatter"
+            outcome = "gradient with no scatter"
         elif self.plan:
             outcome = ", ".join(f"{step.name}: {step.lowering}" for step in self.plan.steps)
         else:
@@ -71,7 +69,7 @@ class Recorder(Replacer):
 
     def replace(self, site: Site) -> Callable[..., Array] | None:
         if (ours := super().replace(site)) is not None:
-            self._note(site, plan=next(_plans(jax.make_jaxpr(ours)(*site.types)), None))
+            self._note(site, plan=next(_plans(site.traced(ours).params["jaxpr"]), None))
         return ours
 
     def leave(self, site: Site, reason: str) -> None:

@@ -4,6 +4,8 @@ An NNX object may be changed only under the trace that made it, so the function 
 share what the originals share. Flax is no dependency: unless it is imported, there are no objects.
 """
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -27,16 +29,14 @@ def detach(tree: Any) -> Any:
 
 def attach(tree: Any) -> Any:
     """The inverse of `detach`, with new objects."""
-    return tree if _nnx() is None else _nnx().from_tree(tree)
+    return _nnx().from_tree(tree) if _detached(tree) else tree
 
 
-def carry_across(
-    enter: Callable[..., Any], fn: Callable[[Any], Any], inputs: Any, convert: Callable[[Any], Any]
-) -> Any:
-    """`fn(inputs)` under the trace that `enter` starts, with `convert` applied to plain leaves."""
-    inputs = jax.tree.map(lambda a: a if is_node(a) else convert(a), inputs, is_leaf=is_node)
-    if (nnx := _nnx()) is None:
-        return enter(fn, inputs)
+def carry_across(enter: Callable[..., Any], fn: Callable[[Any], Any], inputs: Any) -> Any:
+    """`fn(inputs)` under the trace that `enter` starts."""
+    if not _nodes(inputs):  # `fn` may still make objects, and return them.
+        return attach(enter(lambda: detach(fn(inputs))))
+    nnx = _nnx()
     tag = object()
 
     def inside(detached: Any) -> Any:
@@ -62,13 +62,31 @@ def _merge(context: Any, path: Any, prefix: Any, split: Any) -> Any:
 
 
 def _nodes(tree: Any) -> list[Any]:
-    return list(filter(is_node, jax.tree.leaves(tree, is_node)))
+    return _find(is_node, tree)
+
+
+def _detached(tree: Any) -> list[Any]:
+    return _find(lambda value: isinstance(value, _nnx().NodeStates), tree)
+
+
+def _find(wanted: Callable[[Any], bool], tree: Any) -> list[Any]:
+    return [] if _nnx() is None else list(filter(wanted, jax.tree.leaves(tree, wanted)))
+
+
+def _as_graph(f: Callable[..., Any], *args: Any) -> Any:
+    """Keeps shared state shared. Flax 0.12.4 always does, and has no option for it."""
+    return f(*args, graph=True) if _takes_graph(f) else f(*args)
+
+
+@functools.cache
+def _takes_graph(f: Callable[..., Any]) -> bool:
+    return "graph" in inspect.signature(f).parameters
 
 
 def _snapshots(tree: Any) -> list[tuple[Any, Any]]:
     """The state of each outermost object, and of each variable in one."""
     nnx, roots = _nnx(), _nodes(tree)
-    variables = [v for _, v in nnx.iter_graph(roots, graph=True) if isinstance(v, nnx.Variable)]
+    variables = [v for _, v in _as_graph(nnx.iter_graph, roots) if isinstance(v, nnx.Variable)]
     return [(node, _snapshot(node)) for node in (*roots, *variables)]
 
 
@@ -78,8 +96,8 @@ def _snapshot(node: Any) -> tuple[list[Any], Any]:
     if isinstance(node, nnx.Variable):
         leaves, structure = jax.tree.flatten(node.get_raw_value())
         return leaves, (structure, jax.tree.structure(node))
-    graph, _, others = nnx.split(node, nnx.Variable, ..., graph=True)
-    inside = [v for _, v in nnx.iter_graph(node, graph=True) if is_node(v)]
+    graph, _, others = _as_graph(nnx.split, node, nnx.Variable, ...)
+    inside = [v for _, v in _as_graph(nnx.iter_graph, node) if is_node(v)]
     return [*jax.tree.leaves(others), *inside], graph
 
 

@@ -5,7 +5,7 @@ closures, Python control flow and JAX's debugging aids see no difference.
 """
 
 import contextlib
-import functools
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,7 +36,18 @@ def wrap(around: Callback, fn: Any) -> Any:
     """`around(fn, *args)` as a function of `args`, of the same kind as `fn`."""
     if isinstance(fn, linear_util.WrappedFun):
         return linear_util.transformation2(around)(fn)
-    return functools.partial(around, fn)
+    return _Around(around, fn)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Around:
+    """A `functools.partial` that equals its like, so that JAX's caches still hit."""
+
+    around: Callback
+    fn: Callback
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.fn, *args, **kwargs)
 
 
 class _Trace(jax.core.Trace):

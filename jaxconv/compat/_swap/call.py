@@ -1,0 +1,52 @@
+"""What every kind of wrapper does: run a call, explain it, and pickle."""
+
+import contextlib
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxconv._ops.arguments import Planning, converted
+from jaxconv.compat._swap import held, state
+from jaxconv.compat._swap.interception import Interceptor
+from jaxconv.compat._swap.report import Recorder, Report
+
+
+def run(interceptor: Interceptor, fn: Any, args: Any, kwargs: Any) -> Any:
+    """`fn` is a callable as `held.hold` returns it."""
+    args, kwargs = jax.tree.map(_from_numpy, (args, kwargs), is_leaf=state.is_node)
+    return state.carry_across(interceptor.call, _apply, (fn, args, kwargs))
+
+
+def explain(interceptor: Interceptor, fn: Any, args: Any, kwargs: Any) -> Report:
+    leaves, structure = jax.tree.flatten(state.detach((fn, args, kwargs)))
+    leaves, recorder = list(map(_from_numpy, leaves)), Recorder(interceptor.replacer.planning)
+
+    def trace(arrays: dict[int, Any]) -> None:
+        traced = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        _apply(state.attach(jax.tree.unflatten(structure, traced)))
+
+    arrays = {i: a for i, a in enumerate(leaves) if isinstance(a, jax.Array | jax.ShapeDtypeStruct)}
+    jax.make_jaxpr(functools.partial(Interceptor(recorder, exhaustive=True).call, trace))(arrays)
+    return Report(tuple(recorder.found))
+
+
+def for_pickle(fn: Any, planning: Planning) -> Any:
+    """The call to `swap` that makes a wrapper again. It names nothing that may move."""
+    from jaxconv.compat._swap.entry import swap  # That module imports this one.
+
+    return functools.partial(swap, **vars(planning)), (fn,)
+
+
+def _apply(inputs: Any) -> Any:
+    fn, args, kwargs = inputs
+    return held.release(fn)(*args, **kwargs)
+
+
+def _from_numpy(leaf: Any) -> Any:
+    """As under `jit`, `fn` may treat a NumPy argument as a JAX array, if JAX can hold it."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype != jax.float0:
+        with contextlib.suppress(TypeError, ValueError):
+            return converted("an argument", leaf)
+    return leaf
