@@ -8,7 +8,10 @@ INSTALL = $(BIN)/python -m pip install
 # Without this, JAX falls back on the CPU.
 NEEDS_DEVICE = $(if $(DEVICE),$(BIN)/python -c "import jax; jax.devices('$(DEVICE:cuda%=gpu)')")
 
-.PHONY: demo test bench h100 notebooks lint
+# Workers would compete for an accelerator's memory.
+PYTEST = $(BIN)/python -m pytest $(if $(DEVICE),,--numprocesses=auto --maxprocesses=8 --dist=worksteal)
+
+.PHONY: demo test sweep bench prices h100 notebooks lint
 
 demo: $(VENV)/has-demo
 	$(NEEDS_DEVICE)
@@ -16,11 +19,20 @@ demo: $(VENV)/has-demo
 
 test: $(VENV)/has-test
 	$(NEEDS_DEVICE)
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m "not sweep" $(ARGS)
+
+# The long runs over seeds, dtypes and settings, of which `make test` takes only a sample.
+sweep: $(VENV)/has-test
+	$(NEEDS_DEVICE)
+	$(PYTEST) -m sweep $(ARGS)
 
 bench: $(VENV)/has-bench
 	$(NEEDS_DEVICE)
 	$(BIN)/python -m benchmarks.layers $(ARGS)
+
+# Times seeded layers on this CPU, and rewrites the planner's table of prices.
+prices: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.prices $(ARGS)
 
 # Compiles the benchmark's layers for an H100, which need not be there. It needs ptxas.
 h100: $(VENV)/has-h100

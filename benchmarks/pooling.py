@@ -20,6 +20,8 @@ POOLS = {
     "3x3 s2, channels first": ((8, 64, 112, 112), 3, 2, "channels_first"),
     "2x2, channels first": ((64, 32, 32, 32), 2, 2, "channels_first"),
     "13x13 s1, 128 channels": ((2, 20, 20, 128), 13, 1, "channels_last"),
+    "31x31 s1, 1 channel": ((1, 256, 256, 1), 31, 1, "channels_last"),
+    "7x7 global, 512 channels": ((32, 7, 7, 512), 7, 7, "channels_last"),
 }
 
 

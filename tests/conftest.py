@@ -1,11 +1,14 @@
+import gc
 import importlib
 import os
+import random
 
 import jax
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
+gc.set_threshold(100_000)  # JAX's caches hold millions of objects, which each collection visits.
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
 ON_CPU = jax.default_backend() == "cpu"
@@ -21,6 +24,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.generate],  # An example is only a seed, so shrinking it would not simplify it.
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -43,6 +47,32 @@ def pytest_report_header():
 def pytest_configure(config):
     for name in config.getoption("--require"):
         importlib.import_module(name)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sample(n)`, all cases but `n` become part of the sweep.
+
+    Each case that stays is one with the most parameter values that no earlier one has.
+    """
+    tests = {}
+    for item in items:
+        if marker := item.get_closest_marker("sample"):
+            tests.setdefault((item.nodeid.partition("[")[0], *marker.args), []).append(item)
+    for (name, count), cases in tests.items():
+        random.Random(name).shuffle(cases)
+        seen = set()
+        for _ in range(min(count, len(cases))):
+            kept = max(cases, key=lambda case, seen=seen: len(_values(case) - seen))
+            seen |= _values(kept)
+            cases.remove(kept)
+        for case in cases:
+            case.add_marker("sweep")
+
+
+def _values(case):
+    """Every worker must pick the same cases, so a value that prints its address does not count."""
+    return {f"{k}={v}" for k, v in case.callspec.params.items() if " at 0x" not in str(v)}
 
 
 @pytest.fixture

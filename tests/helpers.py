@@ -83,7 +83,7 @@ def planned_for(platform):
     Call only newly jitted functions inside: JAX's caches do not know of the change.
     """
     target = mock.Mock(side_effect=lambda _, *rest: Target(platform, *rest))
-    with mock.patch("jaxconv._primitive.lowering.Target", target):
+    with mock.patch("jaxconv._primitive.compiling.Target", target):
         yield
     assert target.called
 

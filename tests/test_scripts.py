@@ -38,6 +38,7 @@ SMALL = contenders.Layer(
 CODEC = [streaming.Layer(6, 4, 6, 3, 2, 2, 2), streaming.Layer(3, 6, 2, 5, 3, up=True)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("dtype", "silence", "loud"), [("int16", 0, 2**14), ("uint8", 128, 64)])
 def test_codec_restores_the_users_recording(tmp_path, capsys, dtype, silence, loud):
     recording, output = tmp_path / "in.wav", tmp_path / "out.wav"
@@ -49,6 +50,8 @@ def test_codec_restores_the_users_recording(tmp_path, capsys, dtype, silence, lo
     np.testing.assert_allclose(decoded / 2**14, samples / loud, atol=0.1)
 
 
+@pytest.mark.by_version
+@pytest.mark.sweep
 def test_demo_learns_from_the_users_photograph(tmp_path, capsys):
     photo, output = tmp_path / "photo.jpg", tmp_path / "out.png"
     Image.fromarray(skimage.data.camera()[100:171, 200:303]).save(photo)
@@ -80,6 +83,7 @@ def test_demo_refuses_a_photograph_with_a_nan(tmp_path, capsys):
     assert "grey levels must be finite" in capsys.readouterr().err
 
 
+@pytest.mark.sweep
 def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
     up = {"name": "up", "op": "deconv", "batch": 2, "groups": 1, "c_in": 4, "c_out": 3}
     up |= {"input": [5, 4], "output": [10, 9], "kernel": [3, 2], "stride": [2, 2]}
@@ -94,6 +98,7 @@ def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
     assert chart.exists()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("benchmark", "arguments", "rows"),
     [
@@ -113,6 +118,7 @@ def test_benchmark_agrees_with_its_peers_and_prints_a_table(benchmark, arguments
     assert len(re.findall(r"\| +[\d.]+ \|$", capsys.readouterr().out, re.MULTILINE)) == rows
 
 
+@pytest.mark.sweep
 def test_odd_layers_are_listed_worst_first_and_can_be_saved(tmp_path, capsys):
     saved = tmp_path / "worst.jsonl"
     odd.main(["--count=3", "--work=1e5", "--rounds=1", f"--save={saved}"])
@@ -123,6 +129,7 @@ def test_odd_layers_are_listed_worst_first_and_can_be_saved(tmp_path, capsys):
     assert (len(rows), mean[0].strip()) == (3, "geometric mean")
 
 
+@pytest.mark.sweep
 def test_network_benchmark(monkeypatch, capsys):
     def network(net, x):
         x = net.max_pool(net.relu(models.conv_norm(net, x, 4, 3)), 3, 2, 1)

@@ -67,13 +67,24 @@ def test_only_the_primitives_use_the_interpreters_and_nothing_uses_internals():
     assert not using("_src")
 
 
+def test_one_file_holds_the_workarounds_for_a_version_of_jax():
+    asking = files_where(lambda _, tree: "__version_info__" in ast.unparse(tree))
+    assert asking == {"_arrays/workarounds.py"}
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for tree in TREES.values() for node in tree.body)
+    names = [node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef)]
+    assert sorted(names) == sorted(set(names))
+
+
 def test_only_one_lowering_calls_the_convolution_of_xla():
     def calls(path, tree):
         called = (ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call))
         return any(name.endswith("lax.conv_general_dilated") for name in called)
 
     # `compat.lax` hands back the calls whose lengths or channels are symbolic.
-    assert files_where(calls) == {"_lowerings/xla.py", "compat/lax.py"}
+    assert files_where(calls) == {"_lowerings/xla/passes.py", "compat/lax.py"}
 
 
 def test_the_docs_link_to_what_exists_and_list_every_public_name():

@@ -15,7 +15,7 @@ from jaxconv._spec.sizes import Shape, ceil_div, is_symbolic
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """A box of positions. On each axis, its first `repeated` slices are in another block too."""
+    """A box of positions. On each axis, its first `repeated` positions are in another block too."""
 
     start: Sequence[Index]
     size: Shape
@@ -66,11 +66,8 @@ class Blocks:
                 continue
             fewest = ceil_div(n, max(limit, 1))
             # A few more blocks are cheaper than masking an overlap.
-            exact = (
-                count
-                for count in range(fewest, min(fewest * 4 // 3, fewest + 64) + 1)
-                if n % count == 0
-            )
+            counts = range(fewest, min(fewest * 4 // 3, fewest + 64) + 1)
+            exact = (count for count in counts if n % count == 0)
             size.append(ceil_div(n, next(exact, fewest)))
             limit //= n
         return cls(grid, tuple(reversed(size)))

@@ -1,7 +1,8 @@
 """Window indices, and the gather that copies windows.
 
-Images are `(N, *size, C)` and padding is zeros. A tap outside the image reads row 0 and is then
-masked, which is as fast as reading a padded copy and saves making one.
+Images are `(N, *size, C)`, read as one row of channels per pixel, and padding is zeros. A tap
+outside the image reads row 0 and is then masked. That is as fast as reading a padded copy, and
+saves making one.
 """
 
 import functools
@@ -59,12 +60,12 @@ def _or_zero(keep: Array, a: Array) -> Array:
 
 
 def once_per_tap(compute: Callable[[int, Index], Any]) -> Callable[[int, Index], Any]:
-    """Shares the terms of `(axis, tap)` among the taps of other axes, which shortens tracing."""
+    """Caches `compute(axis, tap)` for static taps, so that each is traced only once per axis."""
     cached = functools.cache(compute)
     return lambda axis, tap: (cached if isinstance(tap, int) else compute)(axis, tap)
 
 
-def tap_reader(x: Array, g: Geometry, block: Sequence[Array]) -> Callable[[Sequence[Index]], Array]:
+def _gatherer(x: Array, g: Geometry, block: Sequence[Array]) -> Callable[[Sequence[Index]], Array]:
     """The function from a tap's coordinates to what it reads, in the windows at `block`."""
     example, *windows = block
     rows, first_row = x.reshape(-1, x.shape[-1]), example * math.prod(g.size)
@@ -86,14 +87,14 @@ def tap_reader(x: Array, g: Geometry, block: Sequence[Array]) -> Callable[[Seque
     return read_tap
 
 
-def numbered_taps(x: Array, g: Geometry) -> Callable[[Index], Array]:
+def tap_gatherer(x: Array, g: Geometry) -> Callable[[Index], Array]:
     """The function from a tap's number to what it reads in every window."""
-    read_tap = tap_reader(x, g, Block.whole((x.shape[0], *g.out)).coordinates())
+    read_tap = _gatherer(x, g, Block.whole((x.shape[0], *g.out)).coordinates())
     return lambda tap: read_tap(unravel(tap, g.kernel))
 
 
 def reads_image(g: Geometry, tap: Index) -> Any:
-    """Whether `tap` reads the image, for each window."""
+    """For each window, whether `tap` reads the image and not its padding."""
     masks: Sequence[Array] = [
         (at >= 0) & (at < a.size)
         for axis, (a, t) in enumerate(zip(g.axes, unravel(tap, g.kernel)), 1)
@@ -107,18 +108,18 @@ def gather_windows(x: Array, g: Geometry, block: Block) -> Array:
     """im2col for one block of windows: `(*block.size, *g.kernel, C)`."""
     shape = (*block.size, *g.kernel)
     taps = [positions(shape, axis) for axis in range(g.rank + 1, len(shape))]
-    return tap_reader(x, g, block.coordinates(g.kernel))(taps)
+    return _gatherer(x, g, block.coordinates(g.kernel))(taps)
 
 
 def copies_runs(p: Task) -> bool:
-    """Whether `window_reader` pads the input, because a pixel is too short a row to copy well.
+    """Whether `window_reader` copies all the taps along the last axis as one run.
 
-    The taps along the last axis then lie side by side, and are copied as one run.
+    A pixel of few channels is too short a row to copy fast. Runs need a padded copy of the input.
     """
     g = p.geometry
     short = p.channels < 16 and g.dilation[-1] == 1 and g.kernel[-1] > 1
     small = g.reach < min(4 * g.pixels, INDEX_LIMIT // 4 // p.channels)
-    return p.target.vectorizes_rows and short and small
+    return p.target.is_cpu and short and small
 
 
 def window_reader(x: Array, p: Task) -> Callable[[Block], Array]:
@@ -126,12 +127,9 @@ def window_reader(x: Array, p: Task) -> Callable[[Block], Array]:
     g, channels = p.geometry, p.channels
     if not copies_runs(p):
         return lambda block: gather_windows(x, g, block)
-    rows = (
-        materialize(lambda: pad_zeros(x, g.padding), p.target)
-        if g.padded != g.size or any(g.low)
-        else x
-    )
-    rows = rows.reshape(-1, g.padded[-1] * channels)
+    if any(map(any, g.padding)):
+        x = materialize(functools.partial(pad_zeros, x, g.padding), p.target)
+    rows = x.reshape(-1, g.padded[-1] * channels)
 
     def read_runs(block: Block) -> Array:
         row, *windows = block.coordinates(g.kernel[:-1])

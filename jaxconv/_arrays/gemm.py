@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxconv._arrays import workarounds
 from jaxconv._arrays.blocks import Block, Blocks
+from jaxconv._arrays.loops import materialize
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Problem, Task
 
@@ -15,14 +16,22 @@ from jaxconv._spec.problem import Problem, Task
 def gemm_type(dtype: np.dtype, p: Task) -> np.dtype:
     """The type in which an operand of type `dtype` is multiplied."""
     # Most CPUs lack a 16-bit GEMM, and take half as long again to emulate it.
-    halves = dtype.name in ("bfloat16", "float16") and p.target.has_matrix_units
+    halves = dtype.name in ("bfloat16", "float16") and not p.target.is_cpu
     narrow = halves or dtypes.are_bytes(dtype)
     return dtype if narrow and p.accumulator.itemsize == 4 else p.accumulator
 
 
 def operand(a: Array, p: Task) -> Array:
-    """Converts `a` where that is cheapest: as it is copied, or once for all blocks."""
+    """`a` in the type that is multiplied. Callers convert as they copy, or once for all blocks."""
     return a.astype(gemm_type(a.dtype, p))
+
+
+def rows_of(dy: Array, block: Block, p: Task) -> Array:
+    """A block of `dy`, in the type that is multiplied."""
+    if dy.dtype == gemm_type(dy.dtype, p):
+        return block.read(dy)
+    # Left to itself, XLA would convert all of `dy` before the loop over blocks.
+    return materialize(lambda: operand(block.read(dy), p), p.target)
 
 
 def einsum(spec: str, a: Array, b: Array, p: Task) -> Array:
@@ -32,21 +41,21 @@ def einsum(spec: str, a: Array, b: Array, p: Task) -> Array:
         return _byte_einsum(spec, a, b).astype(p.accumulator)
     if a.dtype != b.dtype:
         a, b = a.astype(p.accumulator), b.astype(p.accumulator)
-    if p.target.calls_cudnn and jax.__version_info__ < (0, 12):
-        # XLA would fuse an operand's transpose into a Triton GEMM, which then fails to compile.
-        a, b = map(lax.optimization_barrier, (a, b))
-    # Without matrix units, lax's convolution ignores a dot algorithm.
-    ignored = dtypes.is_dot_algorithm(p.precision) and not p.target.has_matrix_units
+    a, b = (workarounds.apart_from_gemm(each, p.target) for each in (a, b))
+    # A CPU ignores a dot algorithm here, as lax's convolution does.
+    ignored = dtypes.is_dot_algorithm(p.precision) and p.target.is_cpu
     precision = "highest" if ignored else p.precision
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=p.accumulator)
 
 
-def _byte_einsum(spec: str, a: Array, b: Array) -> Array:
-    """Only int8 has a fast GEMM. So uint8 is moved down by 128, and 128 times a sum is added."""
-    operands, result = spec.split("->")
+def as_int8(a: Array) -> Array:
+    """uint8 values less 128, since only int8 has a fast GEMM. int8 values stay as they are."""
+    return (a ^ np.uint8(128)).view(np.int8) if a.dtype == np.uint8 else a
 
-    def moved(v: Array) -> Array:
-        return (v ^ np.uint8(128)).view(np.int8)
+
+def _byte_einsum(spec: str, a: Array, b: Array) -> Array:
+    """For a uint8 operand, a @ b = (a - 128) @ b + 128 * sum(b)."""
+    operands, result = spec.split("->")
 
     def offset(labels: str, v: Array) -> Array:
         kept = "".join(label for label in result if label in labels)
@@ -55,14 +64,19 @@ def _byte_einsum(spec: str, a: Array, b: Array) -> Array:
 
     first, second = operands.split(",")
     if a.dtype == np.uint8:
-        return _byte_einsum(spec, moved(a), b) + offset(second, b)
+        return _byte_einsum(spec, as_int8(a), b) + offset(second, b)
     if b.dtype == np.uint8:
-        return _byte_einsum(spec, a, moved(b)) + offset(first, a)
+        return _byte_einsum(spec, a, as_int8(b)) + offset(first, a)
     return jnp.einsum(spec, a, b, precision="default", preferred_element_type=np.int32)
 
 
+def can_win(p: Task) -> bool:
+    """On a CPU, no GEMM comes near one fused loop over 16 or more groups of a single channel."""
+    return not (p.target.is_cpu and p.group_channels == p.group_features == 1 and p.groups >= 16)
+
+
 def loops_over_groups(p: Task) -> bool:
-    """A batched GEMM transposes its columns, weights and result in every block."""
+    """Whether to take groups in turn. A CPU's batched GEMM transposes its arrays in every block."""
     return p.target.runs_in_turn
 
 
@@ -98,15 +112,12 @@ def columns_times_dy(columns: Array, dy: Array, p: Task) -> Array:
 
 
 def sum_columns_times_dy(
-    columns_of: Callable[[Block], Array],
-    dy_of: Callable[[Block], Array],
-    blocks: Blocks,
-    p: Task,
+    columns_of: Callable[[Block], Array], dy: Array, blocks: Blocks, p: Task
 ) -> Array:
     """`columns.T @ dy` summed over blocks, in the shape of the kernel."""
 
     def part(block: Block) -> Array:
-        return columns_times_dy(columns_of(block), block.zero_repeats(dy_of(block)), p)
+        return columns_times_dy(columns_of(block), block.zero_repeats(rows_of(dy, block, p)), p)
 
     shape = (p.groups, p.geometry.taps * p.group_channels, p.group_features)
     return blocks.sum(part, shape, p.accumulator).swapaxes(0, 1)

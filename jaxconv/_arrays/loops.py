@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
 
@@ -16,6 +17,7 @@ Index = Any  # A Python int where it is known while tracing, else an int32 array
 
 UNROLL = 72  # The most terms in one fused sum.
 CHUNK = 16  # The terms in one step of a loop.
+VECTOR = 8  # A CPU takes the elements of a row this many at a time, and the leftover one by one.
 
 
 def positions(shape: Shape, axis: int) -> Array:
@@ -53,16 +55,8 @@ def read(a: Array, start: Sequence[Index], size: Shape) -> Array:
     return lax.dynamic_slice(a, _starts(start, a.ndim), size, allow_negative_indices=False)
 
 
-def as_bits(a: Array) -> Array:
-    """For moving. On a CPU, JAX 0.10 converts a whole bfloat16 array to float32 to move a part."""
-    return a.view(np.uint16) if a.dtype == jnp.bfloat16 else a
-
-
-def from_bits(a: Array, dtype: np.dtype) -> Array:
-    return a if a.dtype == dtype else a.view(dtype)
-
-
 def write(a: Array, start: Sequence[Index], box: Array, *, differentiable: bool = False) -> Array:
+    """`a` with `box` at `start`. JAX can differentiate only the slower form for bfloat16."""
     if box.shape == a.shape:
         return box
     arrays = (a, box) if differentiable else (as_bits(a), as_bits(box))
@@ -75,20 +69,22 @@ def repeat(count: int, step: Callable[[Array, Any], Any], initial: Any) -> Any:
     return lax.fori_loop(0, count, lambda i, carry: step(i.astype(np.int32), carry), initial)
 
 
-def sum_terms(count: int, term: Callable[[Index], Array], unroll: int = UNROLL) -> Array:
+def sum_terms(
+    count: int, term: Callable[[Index], Array], unroll: int = UNROLL, add: Any = lax.add
+) -> Array:
     """`term(0) + ... + term(count - 1)`, as one fused sum if there are at most `unroll`."""
 
     def run(first: Index, length: int) -> Array:
-        return functools.reduce(lax.add, (term(first + i) for i in range(length)))
+        return functools.reduce(add, (term(first + i) for i in range(length)))
 
     if count <= unroll:
         return run(0, count)
     chunk = min(unroll, CHUNK)
     head = (count - 1) % chunk + 1
-    # The first terms come first, so that whatever they cache is made outside the loop.
+    # The first terms run before the loop, so that indices they cache are not tracers of the loop.
     first = run(0, head)
     return repeat(
-        (count - head) // chunk, lambda i, total: total + run(head + i * chunk, chunk), first
+        (count - head) // chunk, lambda i, total: add(total, run(head + i * chunk, chunk)), first
     )
 
 
@@ -105,20 +101,35 @@ def fold_terms(count: int, step: Callable[[Index, Any], Any], initial: Any) -> A
     return repeat((count - head) // CHUNK, lambda i, c: run(head + CHUNK * i, CHUNK, c), first)
 
 
-def materialize(compute: Callable[[], Array], target: Target) -> Array:
-    """`compute()`, as a loop of its own where that is faster, with no reshape fused in."""
-    if not target.vectorizes_rows:
-        return compute()
+def materialize(compute: Callable[..., Array], target: Target, *operands: Array) -> Array:
+    """`compute(*operands)`, which a CPU stores as it is, with nothing fused onto its result."""
+    if not target.is_cpu:
+        return compute(*operands)
     # XLA fuses a following reshape into a gather, then divides every index to undo it, which
     # stops vectorisation and makes the copy three times slower. Nothing is fused across a
     # conditional. A barrier alone would do, but JAX 0.10 drops it before fusion.
     traced = jax.jit(compute)
-    like = traced.eval_shape()
+    like = traced.eval_shape(*operands)
     always = lax.optimization_barrier(True)
-    # JAX 0.12 moves an axis of size 1 to the front, and then spends a slow copy on moving it back.
-    units = [axis for axis, n in enumerate(like.shape) if n == 1]
-    branches = (lambda: traced().squeeze(units), lambda: jnp.zeros_like(like).squeeze(units))
-    return lax.expand_dims(lax.cond(always, *branches), units)
+    return branch(always, traced, lambda *_: jnp.zeros_like(like), target, *operands)
+
+
+def branch(test: Any, yes: Any, no: Any, target: Target, *operands: Array) -> Array:
+    """`lax.cond`, in a form that keeps XLA from copying arrays into and out of the branches.
+
+    XLA may give an array another order in memory, if it comes from a transpose or has an axis of
+    size 1, and then copies it back for the conditional. A flat array has only one order.
+    """
+    flat = [lax.optimization_barrier(a.reshape(-1)) if target.runs_in_turn else a for a in operands]
+    units: list[int] = []
+
+    def run(f: Callable[..., Array], *arrays: Array) -> Array:
+        result = f(*(a.reshape(like.shape) for a, like in zip(arrays, operands)))
+        units[:] = [axis for axis, n in enumerate(result.shape) if n == 1]
+        return result.squeeze(units)
+
+    result = lax.cond(test, functools.partial(run, yes), functools.partial(run, no), *flat)
+    return lax.expand_dims(result, units)
 
 
 def interleave(outer: Sequence[Any], inner: Sequence[Any]) -> tuple[Any, ...]:

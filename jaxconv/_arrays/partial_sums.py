@@ -15,8 +15,9 @@ from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import gather_windows, take_pixels
-from jaxconv._arrays.loops import as_bits, from_bits, repeat
+from jaxconv._arrays.loops import repeat
 from jaxconv._arrays.schedule import Schedule, fit, wide_bytes, workspace
+from jaxconv._arrays.workarounds import as_bits_if_needed, from_bits
 from jaxconv._spec.problem import Task
 from jaxconv._spec.sizes import ceil_div
 
@@ -31,15 +32,15 @@ def kernel_grad(
     blocks: Blocks,
     keep: Callable[[Block], Array] | None = None,
 ) -> Array:
-    """Sums `multiply(columns, rows)`, of `(*positions, taps, C)` and `(*positions, 1, O)`.
+    """Sums `multiply(columns, rows)` over all positions.
 
-    Where `keep(block)`, of `(*positions, taps)`, is false, a tap reads zero.
+    `columns` of `x` are `(*positions, taps, C)`, and `rows` of `dy` are `(*positions, 1, O)`.
+    A tap reads zero where `keep(block)`, which broadcasts to `(*positions, taps)`, is false.
     """
     g = p.geometry
     steps = ceil_div(blocks.count, _BLOCKS_PER_STEP)
     per_step = ceil_div(blocks.count, steps)
-    # The bits are a copy, but half the size of the one that an older JAX would make of bfloat16.
-    x_bits, dy_bits = map(as_bits, (x, dy)) if jax.__version_info__ < (0, 12) else (x, dy)
+    x_bits, dy_bits = as_bits_if_needed(x), as_bits_if_needed(dy)
 
     def products(number: Array) -> Array:
         block = blocks.block(jnp.minimum(number, blocks.count - 1))

@@ -1,4 +1,4 @@
-"""Blocks that fit the workspace, and the memory that a computation holds."""
+"""Blocks that fit the workspace, and the memory and work that a computation takes."""
 
 import dataclasses
 import math
@@ -6,12 +6,17 @@ from typing import Any
 
 from jaxconv._arrays.blocks import Blocks
 from jaxconv._arrays.gemm import gemm_type
+from jaxconv._arrays.loops import VECTOR
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import MIB, Shape, known
+
+Counts = dict[str, float]  # How often a computation does each named thing.
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
+    """The blocks in which a lowering works, and what it holds meanwhile."""
+
     blocks: Blocks
     workspace: int = 0  # bytes of columns in one block
     gemm: Shape | None = None  # (GEMMs, M, K, N) in one block
@@ -26,7 +31,7 @@ class Schedule:
 
 
 def workspace(p: Task, weights: int = 0) -> int:
-    """The cap in bytes, for a GEMM whose other operand has `weights` elements."""
+    """The most bytes in a block of columns, which a GEMM multiplies by `weights` elements."""
     least, most = p.target.workspace
     # Each block reads all the weights, so large weights need large blocks to pay for them.
     default = min(max(least, 2 * weights * p.accumulator.itemsize), most)
@@ -66,6 +71,23 @@ def gemm_shape(p: Task, rows: int) -> Shape:
         Op.INPUT_GRAD: (p.groups, rows, width, depth),
         Op.KERNEL_GRAD: (p.groups, depth, rows, width),
     }[p.op]
+
+
+def gemm_counts(p: Task, schedule: Schedule) -> Counts:
+    """The work in the GEMMs of all blocks."""
+    count, rows, depth, width = schedule.gemm or ()
+    count *= schedule.blocks.count
+    kind = "transposed_gemm" if p.op is Op.KERNEL_GRAD else "gemm"
+    narrow = min(depth, width) < VECTOR and max(depth, width) < 2 * VECTOR
+    return {
+        "gemm_product": count * rows * depth * width,
+        f"{kind}_left_element": count * rows * depth,
+        f"{kind}_right_element": count * depth * width,
+        "gemm_result_element": count * rows * width,
+        "gemm_narrow_row": count * rows * narrow,
+        "stored_element": p.elements(p.result_role) * (schedule.blocks.count > 1),
+        "gemm_call": count,
+    }
 
 
 def padded_bytes(p: Task) -> int:

@@ -1,18 +1,15 @@
 """Windows as shifted slices of the padded image, for a compiler that fuses them into their reader.
 
-With no gather and so no indices, XLA makes one GPU kernel of each function here. Images are
-`(N, *size, C)`.
+Slices need no indices, so a sum or a stack of them is one GPU kernel. Images are `(N, *size, C)`.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxconv._arrays.gather import numbered_taps
+from jaxconv._arrays.gather import tap_gatherer
 from jaxconv._arrays.loops import UNROLL, Index, read, unravel
 from jaxconv._arrays.overlap_add import terms_per_pixel
 from jaxconv._arrays.padding import crop, pad_zeros
@@ -20,7 +17,7 @@ from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.target import Target
 
 
-def tap_reader(x: Array, g: Geometry) -> Callable[[Index], Array]:
+def tap_slicer(x: Array, g: Geometry) -> Callable[[Index], Array]:
     """The function from a tap's number to what it reads in every window."""
     padded = pad_zeros(x, g.padding)
 
@@ -31,9 +28,9 @@ def tap_reader(x: Array, g: Geometry) -> Callable[[Index], Array]:
     return read_tap
 
 
-def fastest_tap_reader(x: Array, g: Geometry, target: Target) -> Callable[[Index], Array]:
-    """Slices where they fuse, and otherwise a gather."""
-    return (tap_reader if target.fuses_slices else numbered_taps)(x, g)
+def tap_reader(x: Array, g: Geometry, target: Target) -> Callable[[Index], Array]:
+    """The faster way to read taps: a gather on a CPU, and slices on an accelerator."""
+    return (tap_gatherer if target.is_cpu else tap_slicer)(x, g)
 
 
 def place(values: Array, tap: int, g: Geometry) -> Array:
@@ -44,19 +41,8 @@ def place(values: Array, tap: int, g: Geometry) -> Array:
 
 
 def worth_placing(g: Geometry) -> bool:
-    """In a sum of `place`, each pixel tries every tap, though a stride keeps most of them away."""
+    """Whether to sum `place` over the taps. Under a large stride, that would add mostly zeros."""
     return g.taps <= min(UNROLL, 4 * math.prod(terms_per_pixel(g, g.out)))
-
-
-def windows(x: Array, g: Geometry, axis: int) -> Array:
-    """im2col, as `(N, *out, C)` with the taps inserted at `axis`."""
-    return jnp.stack(list(map(tap_reader(x, g), range(g.taps))), axis)
-
-
-def add_windows(columns: Array, g: Geometry, axis: int, dtype: np.dtype) -> Array:
-    """The transpose of `windows`, summed in `dtype`."""
-    taps = (place(lax.index_in_dim(columns, tap, axis, False), tap, g) for tap in range(g.taps))
-    return functools.reduce(lax.add, (a.astype(dtype) for a in taps))
 
 
 def _offset(tap: Index, g: Geometry) -> Sequence[Index]:
@@ -68,5 +54,5 @@ def _stride(g: Geometry) -> Sequence[int]:
 
 
 def _reach(g: Geometry) -> Sequence[int]:
-    """From the first window to the last."""
+    """On each axis, the length from the first window's tap to the last window's."""
     return [(n - 1) * s + 1 for n, s in zip(g.out, g.stride)]

@@ -1,60 +1,58 @@
 """One input channel per group: each pass is one fused loop, with no GEMM and no columns.
 
-The loop is vectorised over the channels. With a channel multiplier, the input's channels are first
-repeated to match the output's, which keeps it long. A CPU gathers each tap's pixels, and an
-accelerator slices them.
+The loop is vectorised over the features. With a channel multiplier, the input's channels are first
+repeated to match them. For a packed task, each tap's pixels are masked as they are read.
 """
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays import partial_sums, shifts
+from jaxconv._arrays import partial_sums, segments, shifts
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels, take_rows
-from jaxconv._arrays.loops import (
-    UNROLL,
-    Index,
-    materialize,
-    read,
-    sum_terms,
-)
-from jaxconv._arrays.overlap_add import sum_over_windows
-from jaxconv._arrays.schedule import Schedule, running_total_bytes, wide_bytes
+from jaxconv._arrays.loops import UNROLL, VECTOR, Index, materialize, positions, read, sum_terms
+from jaxconv._arrays.overlap_add import sum_over_windows, terms_per_pixel
+from jaxconv._arrays.schedule import Counts, Schedule, running_total_bytes, wide_bytes
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Op, Problem, Task
 
+Reader = Callable[[Index], Array]
 
-def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+
+def forward(x: Array, kernel: Array, p: Task, blocks: Blocks, changes: Any = None) -> Array:
     x, weights = _repeat_channels(x, p), _weights(kernel, p)
-    y = materialize(lambda: _correlate(x, weights, p.geometry, p).astype(p.dtype), p.target)
-    # Before a normalisation, XLA would skip the rounding and store twice the bytes.
-    return lax.optimization_barrier(y) if p.target.fuses_slices and p.dtype != p.accumulator else y
+    y = materialize(lambda: _sum(_reader(x, p, changes), weights, p).astype(p.dtype), p.target)
+    # Before a normalisation, an accelerator would skip the rounding and store twice the bytes.
+    return y if p.target.is_cpu or p.dtype == p.accumulator else lax.optimization_barrier(y)
 
 
-def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks, changes: Any = None) -> Array:
     g, weights = p.geometry, _weights(kernel, p)
     dtype = p.dtype if p.group_features == 1 else p.accumulator
 
     def per_feature() -> Array:
-        if p.target.fuses_slices and shifts.worth_placing(g):
+        if not p.target.is_cpu and not p.packed and shifts.worth_placing(g):
             terms = (_weigh(shifts.place(dy, tap, g), weights, tap) for tap in range(g.taps))
-            return functools.reduce(lax.add, terms).astype(dtype)
-        if g.unit_stride and all(a.kernel <= a.out for a in g.axes):
-            return _correlate(dy, weights[::-1], g.mirrored(), p).astype(dtype)
-        return _spread(dy, weights, p).astype(dtype)
+            return functools.reduce(lax.add, terms)
+        if p.packed or (g.unit_stride and all(a.kernel <= a.out for a in g.axes)):
+            return _sum(_mirrored_reader(dy, p, changes), weights, p)
+        return _spread(dy, weights, p)
 
-    dx = materialize(per_feature, p.target)
+    dx = materialize(lambda: per_feature().astype(dtype), p.target)
     return dx.reshape(*dx.shape[:-1], p.channels, p.group_features).sum(-1, dtype)
 
 
-def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
-    if not p.target.fuses_slices:
-        return partial_sums.kernel_grad(_repeat_channels(x, p), dy, jnp.multiply, p, blocks)
-    read_tap = shifts.tap_reader(x, p.geometry)
+def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks, changes: Any = None) -> Array:
+    g = p.geometry
+    if p.target.is_cpu:
+        keep = _block_mask(p, changes) if p.packed else None
+        return partial_sums.kernel_grad(_repeat_channels(x, p), dy, jnp.multiply, p, blocks, keep)
+    read_tap = _reader(x, p, changes)
 
     def product(tap: Index) -> Array:
         return _repeat_channels(read_tap(tap), p).astype(p.accumulator) * dy.astype(p.accumulator)
@@ -63,14 +61,38 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
         # XLA fuses the stack into this one reduction, so no product is stored. A reduction per tap
         # would read both images once per tap, and a variadic one would store every product.
         products = jnp.stack([product(block.start[0] + i) for i in range(*block.size)], -2)
-        return products.sum(range(p.geometry.rank + 1), p.accumulator)
+        return products.sum(range(g.rank + 1), p.accumulator)
 
-    return _taps_in_blocks(p).map(sums, (p.features,), p.accumulator)
+    taps = Blocks.of_at_most(UNROLL if g.taps <= UNROLL else UNROLL // 2, (g.taps,))
+    return taps.map(sums, (p.features,), p.accumulator)
 
 
-def _taps_in_blocks(p: Task) -> Blocks:
-    taps = p.geometry.taps
-    return Blocks.of_at_most(UNROLL if taps <= UNROLL else UNROLL // 2, (taps,))
+def _reader(x: Array, p: Task, changes: Any) -> Reader:
+    """From a tap to the pixel that it reads in each window."""
+    g = p.geometry
+    read_tap = shifts.tap_reader(x, g, p.target)
+    return segments.masked(read_tap, g, segments.reach(changes, g)) if p.packed else read_tap
+
+
+def _mirrored_reader(dy: Array, p: Task, changes: Any) -> Reader:
+    """At stride 1, from a tap to the window that reads each pixel with it."""
+    g = p.geometry
+    read_mirrored = shifts.tap_reader(dy, g.mirrored(), p.target)
+
+    def read_tap(tap: Index) -> Array:
+        return read_mirrored(g.taps - 1 - tap)
+
+    return (
+        segments.masked(read_tap, g, segments.steps_until_change(changes)) if p.packed else read_tap
+    )
+
+
+def _block_mask(p: Task, changes: Array) -> Callable[[Block], Array]:
+    """From a block of windows to which of their taps stay within the segment."""
+    g = p.geometry
+    reach = segments.reach(changes, g)[..., None]
+    lags = segments.lag(positions((*[1] * (g.rank + 1), g.taps), g.rank + 1), g)
+    return lambda block: lags <= take_pixels(reach, block.coordinates()[:2], None)
 
 
 def _weights(kernel: Array, p: Task) -> Array:
@@ -83,9 +105,8 @@ def _repeat_channels(x: Array, p: Task) -> Array:
     return materialize(lambda: jnp.repeat(x, p.group_features, -1), p.target)
 
 
-def _correlate(x: Array, weights: Array, g: Geometry, p: Task) -> Array:
-    read_tap = shifts.fastest_tap_reader(x, g, p.target)
-    return sum_terms(g.taps, lambda tap: _weigh(read_tap(tap), weights, tap), _taps_per_step(p))
+def _sum(read_tap: Reader, weights: Array, p: Task) -> Array:
+    return sum_terms(len(weights), lambda t: _weigh(read_tap(t), weights, t), _taps_per_step(p))
 
 
 def _weigh(pixels: Array, weights: Array, tap: Index) -> Array:
@@ -96,20 +117,20 @@ def _weigh(pixels: Array, weights: Array, tap: Index) -> Array:
 def _taps_per_step(p: Task) -> int:
     """A CPU keeps about a dozen weights in registers, so it adds a long sum a row at a time."""
     g = p.geometry
-    if g.taps <= 16 or not p.target.cheap_loops:
+    if g.taps <= 16 or not p.target.is_cpu:
         return UNROLL
     rows = (math.prod(g.kernel[axis:]) for axis in range(g.rank))
     return next((n for n in rows if 5 <= n <= 13), 10)
 
 
 def _spread(dy: Array, weights: Array, p: Task) -> Array:
-    """The transpose of `_correlate`. It visits only the taps that can reach a pixel."""
+    """The input gradient at any stride. Each pixel visits only the taps that can reach it."""
     g = p.geometry
     example, *pixels = Block.whole((p.batch, *g.size)).coordinates()
 
     def term(window: list[Array], tap: Index, covered: Array) -> Array:
         values = take_pixels(dy, [example, *window], covered).astype(p.accumulator)
-        # Indexed per example, the weights are fused in, not stored as an image of their own.
+        # With an index per example, XLA fuses the weights in. Otherwise it stores an image of them.
         tap = jnp.broadcast_to(jnp.where(covered, tap, 0), values.shape[:-1])
         return values * take_rows(weights, tap)
 
@@ -118,15 +139,34 @@ def _spread(dy: Array, weights: Array, p: Task) -> Array:
 
 def _schedule(p: Task) -> Schedule:
     """Only a CPU's kernel gradient has blocks of positions."""
-    if p.target.fuses_slices:
-        loops = p.geometry.taps > UNROLL and p.op is not Op.KERNEL_GRAD
-        return Schedule.at_once(p, running_total_bytes(p, loops))
-    repeated = p.group_features * wide_bytes(p, "x") if p.group_features > 1 else 0
-    if p.op is Op.KERNEL_GRAD:
+    repeats = p.target.is_cpu and p.group_features > 1
+    repeated = repeats * p.group_features * wide_bytes(p, "x")
+    if p.op is Op.KERNEL_GRAD and p.target.is_cpu:
         return partial_sums.schedule(p).replace(copies=repeated)
-    return Schedule.at_once(
-        p, repeated + running_total_bytes(p, p.geometry.taps > _taps_per_step(p))
-    )
+    loops = p.op is not Op.KERNEL_GRAD and p.geometry.taps > _taps_per_step(p)
+    return Schedule.at_once(p, repeated + running_total_bytes(p, loops))
+
+
+def _counts(p: Task, schedule: Schedule) -> Counts:
+    g = p.geometry
+    rows = p.windows * g.taps
+    if p.op is Op.INPUT_GRAD:
+        rows = p.known_batch * g.pixels * math.prod(terms_per_pixel(g, g.out))
+    kind = "depthwise_kernel_grad" if p.op is Op.KERNEL_GRAD else "depthwise"
+    return {
+        f"{kind}_row": rows,
+        f"{kind}_product": rows * p.features,
+        f"{kind}_leftover": rows * (p.features % VECTOR),
+        "depthwise_strided_row": rows * (p.op is Op.INPUT_GRAD and not g.unit_stride),
+        "repeated_element": p.elements("x") * p.group_features * (p.group_features > 1),
+        "partial_sum_byte": schedule.workspace,
+    }
+
+
+def _worth_trying(p: Task) -> bool:
+    """With one group it wins only on a CPU, and its partial sums need a vector of features."""
+    wide = p.op is not Op.KERNEL_GRAD or p.features >= VECTOR
+    return p.groups > 1 or (p.target.is_cpu and wide)
 
 
 def _obstacle(p: Problem) -> str | None:
@@ -138,5 +178,9 @@ def _obstacle(p: Problem) -> str | None:
 LOWERING = Lowering(
     {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
+    _counts,
+    "one channel per group makes a poor GEMM",
+    _worth_trying,
     _obstacle,
+    masks_segments=lambda p: p.geometry.unit_stride,
 )

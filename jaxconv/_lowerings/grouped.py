@@ -1,22 +1,19 @@
 """Small groups (ResNeXt, image filters): each channel is broadcast over its group and added.
 
-GEMMs this narrow spend their time on copying columns; this reads shifted slices in place.
+For GEMMs this narrow, copying the columns would be most of the time. So shifted slices are read in
+place.
 """
+
+import functools
 
 from jax import Array, lax
 
-from jaxconv._arrays import partial_sums
+from jaxconv._arrays import gemm, partial_sums
 from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.loops import (
-    UNROLL,
-    Index,
-    materialize,
-    read,
-    sum_terms,
-    unravel,
-)
+from jaxconv._arrays.loops import UNROLL, Index, materialize, read, sum_terms, unravel
 from jaxconv._arrays.padding import pad_zeros
-from jaxconv._arrays.schedule import Schedule, padded_bytes, running_total_bytes
+from jaxconv._arrays.schedule import Counts, Schedule, padded_bytes, running_total_bytes
+from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec.problem import Op, Problem, Task
 
@@ -25,19 +22,24 @@ _WIDEST = 8
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     g = p.geometry
-    padded = materialize(lambda: _by_group(pad_zeros(x, g.padding), p), p.target)
+    padded = as_bits(x)
+    if any(map(any, g.padding)):
+        padded = materialize(lambda: pad_zeros(as_bits(x), g.padding), p.target)
     weights = _by_group(kernel.reshape(-1, p.features), p).astype(p.accumulator)
     reach = [(n - 1) * s + 1 for n, s in zip(g.out, g.stride)]
 
-    def term(number: Index) -> Array:
+    def term(padded: Array, number: Index) -> Array:
         *tap, channel = unravel(number, (*g.kernel, p.group_channels))
         start = [0, *(t * d for t, d in zip(tap, g.dilation)), 0, channel]
-        pixels = read(padded, start, (p.batch, *reach, p.groups, 1))
+        pixels = read(_by_group(padded, p), start, (p.batch, *reach, p.groups, 1))
         pixels = lax.slice(pixels, (0,) * pixels.ndim, pixels.shape, (1, *g.stride, 1, 1))
         weight = lax.broadcast_to_rank(read(weights, [number], (1,)), pixels.ndim)
-        return pixels.astype(p.accumulator) * weight
+        return from_bits(pixels, x.dtype).astype(p.accumulator) * weight
 
-    return materialize(lambda: sum_terms(len(weights), term).astype(p.dtype), p.target)
+    def total(padded: Array) -> Array:
+        return sum_terms(len(weights), functools.partial(term, padded)).astype(p.dtype)
+
+    return materialize(total, p.target, padded)
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
@@ -59,6 +61,39 @@ def _schedule(p: Task) -> Schedule:
     return Schedule.at_once(p, (padded_bytes(p) or p.nbytes("x")) + total)
 
 
+def _counts(p: Task, schedule: Schedule) -> Counts:
+    g = p.geometry
+    terms = p.windows * g.taps * p.group_channels
+    products = terms * p.features
+    # LLVM cannot vectorise small groups unless together they fill whole vectors.
+    small = p.group_features <= 4 and p.group_channels * p.group_features > 1
+    ragged = small and 1 < p.groups < 16 and p.groups not in (4, 8)
+    if p.op is Op.KERNEL_GRAD:
+        kind = "ragged" if ragged or p.group_features not in (1, 4, 8) else "aligned"
+        return {
+            "grouped_kernel_grad_row": terms,
+            f"grouped_kernel_grad_{kind}_product": products,
+            "partial_sum_byte": schedule.workspace,
+        }
+    # The cores get unequal parts of a lone row of odd length, and then a loop runs unvectorised.
+    odd = terms > UNROLL * p.windows and p.windows == g.out[-1] > 2**14 and p.windows % 2
+    scattered = g.stride[-1] > 1 or (p.groups == 1 and p.channels > 1)
+    return {
+        "grouped_product": products,
+        "grouped_row_product": products / g.out[-1],
+        "grouped_odd_row_product": products * odd,
+        "grouped_ragged_product": products * ragged,
+        "grouped_scattered_pixel": terms * p.groups * scattered,
+        "grouped_padded_element": p.known_batch * g.reach * p.channels,
+        "grouped_result_element": p.elements("y"),
+    }
+
+
+def _worth_trying(p: Task) -> bool:
+    """It serves a CPU's vector registers. With one group, a GEMM wins the kernel gradient."""
+    return p.target.is_cpu and gemm.can_win(p) and (p.groups > 1 or p.op is not Op.KERNEL_GRAD)
+
+
 def _obstacle(p: Problem) -> str | None:
     if max(p.group_channels, p.group_features) > _WIDEST:
         return (
@@ -68,4 +103,11 @@ def _obstacle(p: Problem) -> str | None:
     return None
 
 
-LOWERING = Lowering({Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad}, _schedule, _obstacle)
+LOWERING = Lowering(
+    {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad},
+    _schedule,
+    _counts,
+    "so few channels make a poor GEMM",
+    _worth_trying,
+    _obstacle,
+)

@@ -1,18 +1,32 @@
-"""The gather and the GEMM, block by block. It computes any problem."""
+"""The gather and the GEMM, which compute any problem.
 
+`im2col` gathers each window into a row of columns, and `col2im` adds such rows back onto their
+pixels. Each pass is then one matrix product. Columns are large, so they exist one block at a time.
+"""
+
+import functools
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays import gemm, shifts, staggering
+from jaxconv._arrays import gemm, shifts
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import copies_runs, window_reader
-from jaxconv._arrays.loops import UNROLL, materialize
-from jaxconv._arrays.overlap_add import overlap_add, overlap_add_blocks
-from jaxconv._arrays.schedule import Schedule, column_schedule, padded_bytes, wide_bytes
+from jaxconv._arrays.loops import UNROLL, VECTOR, materialize
+from jaxconv._arrays.overlap_add import overlap_add, overlap_add_blocks, terms_per_pixel
+from jaxconv._arrays.schedule import (
+    Counts,
+    Schedule,
+    column_schedule,
+    gemm_counts,
+    padded_bytes,
+    wide_bytes,
+)
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec.problem import PASSES, Op, Task
+from jaxconv._spec.sizes import known
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
@@ -27,21 +41,19 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     """dx = col2im(dy @ W.T)"""
     kernel = gemm.operand(kernel, p)
     return overlap_add_blocks(
-        lambda block: gemm.dy_times_kernel(block.read(dy), kernel, p), blocks, p
+        lambda block: gemm.dy_times_kernel(gemm.rows_of(dy, block, p), kernel, p), blocks, p
     )
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     """dW = im2col(x).T @ dy"""
-    return gemm.sum_columns_times_dy(_columns_of(x, p), lambda block: block.read(dy), blocks, p)
+    return gemm.sum_columns_times_dy(_columns_of(x, p), dy, blocks, p)
 
 
 def im2col(x: Array, p: Task, blocks: Blocks) -> Array:
     g = p.geometry
-    if p.target.fuses_slices and g.taps <= UNROLL:
-        return shifts.windows(x, g, _tap_axis(p))
-    if p.target.fuses_slices and staggering.is_compact(g):
-        return jnp.moveaxis(staggering.windows(x, g), -2, _tap_axis(p))
+    if not p.target.is_cpu and g.taps <= UNROLL:
+        return jnp.stack(list(map(shifts.tap_slicer(x, g), range(g.taps))), _tap_axis(p))
     gather = window_reader(x, p)
     columns = materialize(lambda: gather(blocks.block(0)), p.target)
     return columns.reshape(p.batch, -1, g.taps).swapaxes(1, 2) if p.taps_first else columns
@@ -50,11 +62,11 @@ def im2col(x: Array, p: Task, blocks: Blocks) -> Array:
 def col2im(columns: Array, p: Task, blocks: Blocks) -> Array:
     g, axis = p.geometry, _tap_axis(p)
     columns = lax.collapse(columns, axis, axis + g.rank)
-    if p.target.fuses_slices and shifts.worth_placing(g):
-        return shifts.add_windows(columns, g, axis, p.accumulator)
+    if not p.target.is_cpu and shifts.worth_placing(g):
+        by_tap = (lax.index_in_dim(columns, tap, axis, False) for tap in range(g.taps))
+        taps = (shifts.place(a, tap, g) for tap, a in enumerate(by_tap))
+        return functools.reduce(lax.add, (a.astype(p.accumulator) for a in taps))
     rows = jnp.moveaxis(columns, axis, -2)
-    if p.target.fuses_slices and staggering.is_compact(g):
-        return staggering.add_windows(rows, g, p.accumulator)
     return materialize(
         lambda: overlap_add(rows, g, g.low, g.size, p.accumulator).astype(p.dtype), p.target
     )
@@ -85,27 +97,45 @@ def _schedule(p: Task) -> Schedule:
     return schedule.replace(copies=copies)
 
 
+def _counts(p: Task, schedule: Schedule) -> Counts:
+    g = p.geometry
+    if p.op is Op.INPUT_GRAD:
+        examples, *windows = map(known, schedule.blocks.size)
+        pixels = examples * math.prod(map(min, g.footprint(tuple(windows)), g.size))
+        rows = schedule.blocks.count * pixels * math.prod(terms_per_pixel(g, tuple(windows)))
+        kind, length, padded = "col2im", p.channels, False
+    else:
+        taps, padded = (g.kernel[-1], g.reach > g.pixels) if copies_runs(p) else (1, False)
+        kind, rows, length = "gather", p.windows * g.taps // taps, taps * p.channels
+    return gemm_counts(p, schedule) | {
+        f"{kind}_row": rows,
+        f"{kind}_element": rows * length,
+        f"{kind}_leftover": rows * (length % VECTOR),
+        "padded_element": padded * p.known_batch * g.reach * p.channels,
+    }
+
+
 def _mirrored(p: Task) -> bool:
-    """The mirror image's columns hold the features instead of the channels."""
+    """Whether to compute the mirror image, whose columns hold features instead of channels."""
     g = p.geometry
     if p.target.devices > 1:  # The features may be split, and columns of them would be gathered.
         return False
-    if p.known_batch * g.windows < 8 * p.features:  # Mirroring the kernel would cost more.
+    if p.windows < 8 * p.features:  # Mirroring the kernel would cost more.
         return False
-    # The input gradient trades col2im for a cheaper gather, and the forward pass the reverse.
+    # How much smaller the columns must get. Mirroring turns the input gradient's col2im into a
+    # gather, which is cheaper, and the forward pass's gather into col2im.
     smaller = {Op.INPUT_GRAD: 2 / 3, Op.KERNEL_GRAD: 2, Op.FORWARD: 3}[p.op]
     return smaller * g.pixels * p.features <= g.windows * p.channels
 
 
+_PASSES = {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad}
+
 LOWERING = Lowering(
-    {
-        Op.FORWARD: forward,
-        Op.INPUT_GRAD: input_grad,
-        Op.KERNEL_GRAD: kernel_grad,
-        Op.IM2COL: im2col,
-        Op.COL2IM: col2im,
-    },
+    {**_PASSES, Op.IM2COL: im2col, Op.COL2IM: col2im},
     _schedule,
+    _counts,
+    "the GEMM pays for the gather",
+    gemm.can_win,
     one_group_at_a_time=gemm.loops_over_groups,
     mirrored=_mirrored,
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from jax import Array
 
-from jaxconv._arrays.schedule import Schedule
+from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._spec.problem import Op, Problem, Task
 
 
@@ -21,13 +21,22 @@ class Lowering:
 
     computes: Mapping[Op, Callable[..., Array]]
     schedule: Callable[[Task], Schedule]
-    # Why it cannot compute a layer on any target, if so. This is asked while tracing.
+    # The work that a pass gives a CPU. `make prices` finds the price of each name.
+    counts: Callable[[Task, Schedule], Counts]
+    reason: str  # What `explain` says where its estimate is the lowest.
+    # Whether "auto" may pick it and "autotune" should time it. False where it is sure to lose.
+    worth_trying: Callable[[Task], bool]
+    # Why it cannot compute a layer on any target, if so. Naming it then raises this as an error.
     obstacle: Callable[[Problem], str | None] = lambda p: None
-    available: Callable[[Task], bool] = lambda p: not p.geometry.inflated  # on the task's target
+    # Whether it can compute the task on the task's target. If not, another lowering steps in.
+    available: Callable[[Task], bool] = lambda p: not p.geometry.inflated
     exact: bool = True  # Whether each result is a sum over its own window, and nothing else.
     partitioned_by_xla: bool = False  # If not, it runs on each shard of the batch apart.
-    # The rewrites that it asks for.
+
+    # The rest choose among the planner's rewrites.
     drops_taps: Callable[[Task], bool] = lambda p: True
     slices_channels: bool = False  # Whether its copies shrink with the channels, not the batch.
     one_group_at_a_time: Callable[[Task], bool] = lambda p: False
     mirrored: Callable[[Task], bool] = lambda p: False
+    # Whether it takes a packed task as it is, with `changes` after the blocks.
+    masks_segments: Callable[[Task], bool] = lambda p: False

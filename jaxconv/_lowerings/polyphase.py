@@ -1,9 +1,12 @@
 """The gather and the GEMM, one phase of the result at a time, for an input with holes.
 
-Every `period`th result meets the input's elements with the same taps. Those results form an
-ordinary strided convolution with a short kernel, so no hole is multiplied and nothing is
-overlap-added. All three passes have this form: they differ in which of the three indices in
-`window * stride + tap * dilation - low == pixel * inflation` is the result's.
+Holes are the zeros that lax's `lhs_dilation` puts between pixels, or that an input gradient would
+put between the windows of a strided layer. Results that lie one `period` apart meet real pixels
+with the same taps, and make up one phase. A phase is an ordinary strided convolution with a short
+kernel, so no hole is multiplied and nothing is overlap-added.
+
+All three passes have this form. They differ in whether the window, the pixel or the tap indexes the
+result in `window * stride + tap * dilation - low == pixel * inflation`.
 """
 
 import dataclasses
@@ -21,7 +24,7 @@ from jaxconv._arrays import gemm
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels
 from jaxconv._arrays.loops import Index, interleave, materialize, positions, write
-from jaxconv._arrays.schedule import Schedule, positions_in, workspace
+from jaxconv._arrays.schedule import Counts, Schedule, gemm_counts, positions_in, workspace
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.problem import Op, Task
@@ -73,7 +76,7 @@ class _Phases:
         return ceil_div(self.axis.kernel, self.tap_step)
 
     def first(self, phase: Index) -> tuple[Array, Array]:
-        """The first tap that lands on an element (past the kernel if none does), and where."""
+        """A phase's first tap that reads a pixel, and that pixel. With none, a tap past the end."""
         a, step = self.axis, self.tap_step
         common = a.inflation // step
         start = np.arange(self.period) * a.stride - a.low
@@ -88,12 +91,11 @@ class _Phases:
         return tap, tap < self.axis.kernel
 
     def pixel(self, phase: Index, window: Array, j: Array) -> tuple[Array, Array]:
-        """What that tap reads in a phase's `window`, and whether all three exist."""
+        """The pixel that a phase's `j`th tap reads in `window`, and whether both exist."""
         a = self.axis
         at = self.first(phase)[1] + j * (self.tap_step * a.dilation // a.inflation)
         at += window * (self.period * a.stride // a.inflation)
-        exists = self.tap(phase, j)[1] & (window * self.period + phase < self.out)
-        return at, exists & (at >= 0) & (at < a.size)
+        return at, self.tap(phase, j)[1] & (at >= 0) & (at < a.size)
 
 
 def _correlate(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
@@ -147,7 +149,7 @@ def _schedule(p: Task) -> Schedule:
     }[p.op]
     depth = math.prod(a.taps for a in axes) * channels
     periods = tuple(a.period for a in axes)
-    together = (1,) * len(axes) if p.target.cheap_loops else periods
+    together = (1,) * len(axes) if p.target.is_cpu else periods
     size = math.prod(together) * max(depth, features) * p.accumulator.itemsize
     grid = (examples, *(a.windows for a in axes))
     box = Blocks.of_at_most(workspace(p, depth * features) // size, grid)
@@ -159,9 +161,30 @@ def _schedule(p: Task) -> Schedule:
     return Schedule(blocks, rows * size, (math.prod(together), rows, depth, features), copies)
 
 
+def _counts(p: Task, schedule: Schedule) -> Counts:
+    count, rows, _, width = schedule.gemm or ()
+    count, taps = count * schedule.blocks.count, math.prod(a.taps for a in _axes(p))
+    return gemm_counts(p, schedule) | {
+        "phase_row": count * rows * taps,
+        "phase_result_element": count * rows * width,
+        "mirrored_weight": p.elements("kernel"),
+    }
+
+
+def _worth_trying(p: Task) -> bool:
+    """Without holes in the input, only a strided input gradient has phases."""
+    strided = p.op is Op.INPUT_GRAD and not p.geometry.unit_stride
+    # A CPU loops over the groups, and would gather features that are split over devices.
+    suits_cpu = p.target.devices == 1 and (p.groups == 1 or p.group_channels > 1)
+    return p.geometry.inflated or (strided and (suits_cpu or not p.target.is_cpu))
+
+
 LOWERING = Lowering(
     {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
+    _counts,
+    "each phase of the stride is a GEMM with no col2im",
+    _worth_trying,
     available=lambda p: True,
     one_group_at_a_time=lambda p: True,
 )

@@ -1,16 +1,9 @@
 """Every lowering, by the name that `algorithm` takes."""
 
-from jaxconv._lowerings import (
-    depthwise,
-    fft,
-    grouped,
-    im2col,
-    planar,
-    polyphase,
-    reshape,
-    winograd,
-    xla,
-)
+from jaxconv._lowerings import depthwise, grouped, im2col, planar, polyphase, reshape
+from jaxconv._lowerings.fft import passes as fft
+from jaxconv._lowerings.winograd import passes as winograd
+from jaxconv._lowerings.xla import passes as xla
 
 LOWERINGS = {
     "im2col": im2col.LOWERING,

@@ -3,6 +3,7 @@
 The input is cut into cells, one per window: `(N, out[0], cell[0], out[1], cell[1], ..., C)`.
 """
 
+import functools
 import math
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxconv._arrays import gemm
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.loops import interleave, materialize, read, write
 from jaxconv._arrays.padding import crop, pad_zeros
-from jaxconv._arrays.schedule import Schedule, column_schedule, gemm_shape
+from jaxconv._arrays.schedule import Counts, Schedule, column_schedule, gemm_counts, gemm_shape
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Op, Problem, Task
@@ -32,7 +33,7 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     g, kernel = p.geometry, gemm.operand(kernel, p)
 
     def compute(block: Block) -> Array:
-        columns = gemm.dy_times_kernel(block.read(dy), kernel, p).astype(p.dtype)
+        columns = gemm.dy_times_kernel(gemm.rows_of(dy, block, p), kernel, p).astype(p.dtype)
         columns = columns.reshape(*block.size, *g.kernel, p.channels)
         gaps = [(0, c - k) for c, k in zip(_cell(g), g.kernel)]
         axes = interleave(range(g.rank + 1), range(g.rank + 1, 2 * g.rank + 1))
@@ -48,13 +49,8 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
-    cells = _to_cells(x, p.geometry)
-    return gemm.sum_columns_times_dy(
-        lambda block: block.zero_repeats(_columns(cells, p, block)),
-        lambda block: block.read(dy),
-        blocks,
-        p,
-    )
+    columns = functools.partial(_columns, _to_cells(x, p.geometry), p)
+    return gemm.sum_columns_times_dy(lambda b: b.zero_repeats(columns(b)), dy, blocks, p)
 
 
 def _cell(g: Geometry) -> Shape:
@@ -79,20 +75,28 @@ def _columns(cells: Array, p: Task, block: Block) -> Array:
         box = gemm.operand(box, p).transpose(0, *range(1, last, 2), *range(2, last, 2), last)
         return box.reshape(*box.shape[:-2], -1)  # The last taps and the channels are one run.
 
-    # With one tap or one window, nothing changes its order.
+    # With one tap or one window, the transpose moves nothing.
     return materialize(copy, p.target) if min(g.taps, g.windows) > 1 else copy()
 
 
 def _schedule(p: Task) -> Schedule:
     g = p.geometry
-    cells = p.known_batch * g.windows * math.prod(_cell(g)) * p.channels
+    cells = p.windows * math.prod(_cell(g)) * p.channels
     copies = cells * p.nbytes("x") // p.elements("x") if any(map(any, _margins(g))) else 0
-    unconverted = gemm.gemm_type(p.operand_dtype, p) == p.operand_dtype
+    # On a CPU without a fast product of bytes, XLA converts those too.
+    unconverted = p.operand_dtype == (
+        p.accumulator if p.target.is_cpu else gemm.gemm_type(p.operand_dtype, p)
+    )
     plain = math.prod(_cell(g)) == 1 and p.groups == 1
     if plain and p.op is not Op.KERNEL_GRAD and p.dtype == p.accumulator and unconverted:
         # The image is its own column matrix, so blocks would only add copies.
-        return Schedule.at_once(p, copies).replace(gemm=gemm_shape(p, p.known_batch * g.windows))
+        return Schedule.at_once(p, copies).replace(gemm=gemm_shape(p, p.windows))
     return column_schedule(p).replace(copies=copies)
+
+
+def _counts(p: Task, schedule: Schedule) -> Counts:
+    reordered = p.geometry.taps > 1 or not p.geometry.unit_stride
+    return gemm_counts(p, schedule) | {"cell_element": reordered * p.elements("columns")}
 
 
 def _obstacle(p: Problem) -> str | None:
@@ -109,6 +113,9 @@ def _obstacle(p: Problem) -> str | None:
 LOWERING = Lowering(
     {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
+    _counts,
+    "disjoint windows need no gather",
+    gemm.can_win,
     _obstacle,
     one_group_at_a_time=gemm.loops_over_groups,
 )

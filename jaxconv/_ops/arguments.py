@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Window, choice, integer
-from jaxconv._planner.choose import ALGORITHMS, check_algorithm
+from jaxconv._planner.choose import check_algorithm
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Op, Problem
@@ -29,7 +30,8 @@ class Planning:
         if not isinstance(exact, bool | np.bool_):
             raise TypeError(f"exact must be True or False, and static, got {exact!r}.")
         workspace = None if workspace is None else integer("workspace", workspace, 1, 2**63)
-        return cls(choice("algorithm", algorithm, ALGORITHMS), workspace, bool(exact))
+        algorithm = choice("algorithm", algorithm, ("auto", "autotune", *LOWERINGS))
+        return cls(algorithm, workspace, bool(exact))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +77,7 @@ def converted(name: str, value: Any) -> jax.Array:
 
 
 def _check_narrowing(name: str, a: np.ndarray) -> None:
-    """JAX wraps NumPy's 64-bit integers round without a word, where it warns of floats."""
+    """Refuses 64-bit integers that JAX would silently wrap round as it narrows them."""
     if a.dtype.kind not in "iu" or a.size == 0 or (dtype := dtypes.of(a)) == a.dtype:
         return
     stored = a[*(slice(None if stride else 1) for stride in a.strides)]  # It may be a broadcast.

@@ -31,7 +31,7 @@ jax.export.register_namedtuple_serialization(PackedState, serialized_name="jaxco
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """`steps`, `stride` and `span` are along time, the first spatial axis."""
+    """A chunk and its options. `steps`, `stride` and `span` are along time, the first axis."""
 
     name: str
     array: Any
@@ -64,9 +64,7 @@ class Chunk:
                 f"got {padding!r}. Write {[(1, 1)] * (rank - 1) or 'SAME'!r}, for example."
             )
         if isinstance(padding, str):
-            axis_paddings(
-                padding, (span,)
-            )  # A misspelt name is refused where no axis takes it too.
+            axis_paddings(padding, (span,))  # Refuses a misspelt name, even in 1-D.
         others = axis_paddings(padding, tuple(other_spans))
         return cls(name, array, axes, size[0], span, strides, dilations, others)
 

@@ -8,13 +8,8 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import (
-    Compute,
-    as_array,
-    forward_problem,
-    pass_problem,
-    transposed_problem,
-)
+from jaxconv._ops import arguments
+from jaxconv._ops.arguments import Compute, as_array
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
 from jaxconv._primitive import autodiff
@@ -70,8 +65,7 @@ def conv(
         exact: Whether each result must be a sum of the products in its own window, and nothing
             else. `False` lets `"auto"` and `"autotune"` use Winograd's algorithm and the FFT at
             the default precision. They are faster on wide layers and large kernels, but mix
-            neighbouring windows, so a causal layer sees traces of the future. On an accelerator
-            it also lets `"autotune"` add weights of zero, which can spread a NaN. Naming a
+            neighbouring windows, so a causal layer sees traces of the future. Naming a
             lowering overrides this.
         custom_vjp: Whether the gradients come from `jax.custom_vjp` rules. `False` transposes the
             pass directly. Either gives the same gradients as fast, under every transformation.
@@ -80,15 +74,11 @@ def conv(
         `(*batch, *out, O)`, or channels first `(*batch, O, *out)`.
     """
     x, kernel = as_array("x", x), as_array("kernel", kernel)
-    problem, axes = forward_problem(
-        x,
-        kernel,
-        (stride, padding, dilation, padding_mode),
-        layout,
-        Compute.parse(
-            groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-        ),
+    compute = Compute.parse(
+        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
     )
+    window = (stride, padding, dilation, padding_mode)
+    problem, axes = arguments.forward_problem(x, kernel, window, layout, compute)
     return run_pass(problem, axes, x, kernel)
 
 
@@ -137,16 +127,11 @@ def conv_transpose(
         `(*batch, *S, C)`, or channels first `(*batch, C, *S)`.
     """
     y, kernel = as_array("y", y), as_array("kernel", kernel)
-    problem, axes = transposed_problem(
-        y,
-        kernel,
-        (output_shape, output_padding),
-        (stride, padding, dilation, padding_mode),
-        layout,
-        Compute.parse(
-            groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-        ),
+    compute = Compute.parse(
+        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
     )
+    size, window = (output_shape, output_padding), (stride, padding, dilation, padding_mode)
+    problem, axes = arguments.transposed_problem(y, kernel, size, window, layout, compute)
     return run_pass(problem, axes, y, kernel)
 
 
@@ -198,16 +183,10 @@ def conv_kernel_grad(
             f"dy must have the batch shape {batch} and spatial shape {geometry.out} of conv's "
             f"result, but has {dy_batch} and {out}."
         )
-    problem = pass_problem(
-        Op.KERNEL_GRAD,
-        geometry,
-        channels,
-        features,
-        (x, dy),
-        Compute.parse(
-            groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-        ),
+    compute = Compute.parse(
+        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
     )
+    problem = arguments.pass_problem(Op.KERNEL_GRAD, geometry, channels, features, (x, dy), compute)
     return run_pass(problem, axes, x, dy)
 
 

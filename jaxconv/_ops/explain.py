@@ -10,6 +10,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._ops.arguments import Compute, as_array, forward_problem, transposed_problem
+from jaxconv._ops.chunks import Chunk
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, choice
 from jaxconv._ops.table import Table
@@ -42,11 +43,9 @@ class Step:
     @classmethod
     def of(cls, plan: Plan) -> "Step":
         names, s = tuple(rewrite.name for rewrite in plan.rewrites), plan.schedule
-        blocks = plan.repeats * s.blocks.count if plan.lowering else 0
+        blocks = plan.repeats * s.blocks.count * (not plan.task.empty)
         costs = (s.gemm, blocks, s.workspace, plan.copies)
-        return cls(
-            plan.task.op.value, plan.lowering or "none", names, *costs, plan.reason, plan.seconds
-        )
+        return cls(plan.task.op.value, plan.lowering, names, *costs, plan.reason, plan.seconds)
 
     def cells(self) -> dict[str, str]:
         gemm = "-"
@@ -68,7 +67,7 @@ class Step:
 
 
 def _annotated(p: Problem, batch: Shape, target: Target) -> Plan:
-    """The plan, whose reason also tells what `exact` rules out."""
+    """The plan. Where `exact=False` should be faster, its reason says so."""
     chosen = plan(p, batch, target)
     if p.exact and p.algorithm == "auto":
         inexact = plan(p.replace(exact=False), batch, target)
@@ -105,6 +104,7 @@ def explain(
     transposed: bool = False,
     output_shape: Sizes | None = None,
     output_padding: PerAxis = 0,
+    segment_ids: ArrayLike | jax.ShapeDtypeStruct | None = None,
     platform: str | None = None,
     stride: PerAxis = 1,
     padding: Padding = "VALID",
@@ -140,6 +140,8 @@ def explain(
             the input gradient, which is what that function computes.
         output_shape: As in `conv_transpose`.
         output_padding: As in `conv_transpose`.
+        segment_ids: If given, the layer is `causal_conv_step` on packed sequences, with no state.
+            `stride`, `padding` and `dilation` then mean what they mean there.
         platform: `"cpu"`, `"gpu"` (or `"cuda"`, `"rocm"`) or `"tpu"`, which need not be present.
             By default that of the default device.
 
@@ -151,10 +153,16 @@ def explain(
             "or a function, call jaxconv.swap(model).explain(x)."
         )
     x, kernel = as_array("x", x), as_array("kernel", kernel)
-    window = (stride, padding, dilation, padding_mode)
+    window: tuple[Any, ...] = (stride, padding, dilation, padding_mode)
     compute = Compute.parse(
         groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
     )
+    if segment_ids is not None:
+        if transposed or padding_mode != "zeros":
+            raise ValueError("segment_ids take neither transposed=True nor a padding_mode.")
+        chunk = Chunk.parse("x", x, kernel, window[:3], layout)
+        chunk.checked_ids(segment_ids)
+        window = chunk.window(chunk.span - 1, 0)
     if transposed:
         size = (output_shape, output_padding)
         problem, axes = transposed_problem(x, kernel, size, window, layout, compute)
@@ -162,6 +170,7 @@ def explain(
         problem, axes = forward_problem(x, kernel, window, layout, compute)
     else:
         raise ValueError("output_shape and output_padding are for transposed=True.")
+    problem = problem.replace(packed=segment_ids is not None)
     if platform is not None:
         platform = _PLATFORMS[choice("platform", platform, _PLATFORMS)]
     return Explanation.of(problem, axes.split("x", x.shape)[0], _target(x, kernel, axes, platform))
@@ -175,4 +184,4 @@ def _target(x: Any, kernel: Any, axes: Layout, platform: str | None) -> Target:
     ]
     devices = max((s.num_devices for s in shardings if s is not None), default=1)
     _, spatial, _ = axes.split("x", tuple(parts_per_axis(jax.typeof(x))))
-    return Target(platform or default_device().platform, None, max(devices, 1), max(spatial) > 1)
+    return Target(platform or default_device().platform, max(devices, 1), max(spatial) > 1)

@@ -103,17 +103,10 @@ class Layout:
     def patch_problem(
         self, op: Op, g: Geometry, channels: int, dtype: np.dtype, custom_vjp: bool
     ) -> Problem:
-        """Channels first, each channel is an example of its own, so nothing is transposed."""
+        """With channels first, each channel counts as an example, so that nothing is transposed."""
         channels = 1 if self.channels_first else channels
-        return Problem(
-            op,
-            g,
-            channels,
-            dtype,
-            dtype,
-            custom_vjp=bool(custom_vjp),
-            taps_first=self.channels_first,
-        )
+        options = {"custom_vjp": bool(custom_vjp), "taps_first": self.channels_first}
+        return Problem(op, g, channels, dtype, dtype).replace(**options)
 
     def planes_inward(self, a: Array) -> Array:
         return a[..., None] if self.channels_first else a

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxconv._spec.axis import Axis, spans
 from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import INDEX_LIMIT, Shape, ceil_div, is_symbolic
+from jaxconv._spec.sizes import INDEX_LIMIT, Shape, is_symbolic
 
 Sizes = Sequence[int] | np.ndarray
 PerAxis = int | np.integer | Sizes
@@ -72,7 +73,7 @@ def sizes(name: str, value: Any, rank: int | None = None, least: int = 1) -> Sha
 
 
 def _padding(value: Any, extents: Shape) -> tuple[str | Shape, ...]:
-    """Per axis a pair, or a name under which the output has `ceil(size / stride)` positions."""
+    """For each axis a `(low, high)` pair, or a name such as "SAME" that waits for the size."""
     rank = len(extents)
     two = is_sequence(value) and len(value) == 2
     if rank == 1 and two and not any(is_sequence(v) or isinstance(v, str) for v in value):
@@ -150,17 +151,15 @@ class Window:
         return self.place(size).check()
 
     def place(self, size: Shape) -> Geometry:
-        """`over`, unchecked."""
+        """As `over`, but without checking that a window fits."""
         require_static(size)
         pairs = []
         for n, s, span, entry in zip(size, self.stride, self._spans, self.padding):
-            total = max((ceil_div(n, s) - 1) * s + span - n, 0)
-            named = {
-                "SAME": (total // 2, total - total // 2),
-                "SAME_LOWER": (total - total // 2, total // 2),
-                "CAUSAL": (span - 1, 0),
-            }
-            pairs.append(named[entry] if isinstance(entry, str) else entry)
+            if entry == "CAUSAL":
+                entry = (span - 1, 0)
+            elif isinstance(entry, str):
+                entry = tuple(map(int, lax.padtype_to_pads([n], [span], [s], entry)[0]))
+            pairs.append(entry)
         fields = (size, self.kernel, self.stride, self.dilation, *zip(*pairs), self.modes)
         return Geometry(tuple(map(Axis, *fields)))
 

@@ -151,7 +151,7 @@ def _fill(value: Any, dtype: np.dtype) -> Any:
 
 
 def _rounds_to(number: Any, dtype: np.dtype) -> bool:
-    """Some small floats have no infinity or no NaN, and convert one to something else."""
+    """Whether `dtype` holds `number` up to rounding. Some small floats have no infinity or NaN."""
     if isinstance(number, complex):
         return False
     with np.errstate(over="ignore"):
@@ -162,7 +162,7 @@ def _rounds_to(number: Any, dtype: np.dtype) -> bool:
 
 
 def _of_kind(a: Array, dtype: np.dtype) -> Array:
-    """Changes of kind happen out here, where JAX knows how to differentiate them."""
+    """Converts to another kind, such as complex, outside the primitive, where JAX transposes it."""
     if dtypes.kind(a.dtype) == dtypes.kind(dtype):
         return a
     return a.astype(dtype)

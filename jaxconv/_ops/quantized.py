@@ -9,12 +9,15 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxconv._arrays.gemm import as_int8
 from jaxconv._ops.arguments import Compute, as_array, forward_problem
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis
 from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
+from jaxconv._spec.axis import Axis
 from jaxconv._spec.dtypes import INT32
+from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Problem
 
 
@@ -70,7 +73,7 @@ def quantized_conv(
 
 
 def _zero_point(name: str, value: Any, dtype: np.dtype, count: int) -> Any:
-    """`None` for the middle of the type's range, which needs no correction."""
+    """The checked zero point. None stands for the middle of the range, which costs nothing."""
     value = value if isinstance(value, jax.Array) else np.asarray(value)
     if value.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, got {value.dtype}.")
@@ -90,10 +93,9 @@ def _middle(dtype: np.dtype) -> int:
 
 
 def _signed(a: Array, zero: Array | None) -> tuple[Array, Array | None]:
-    """Both moved to the range of int8, the only type with a fast GEMM."""
-    middle = _middle(a.dtype)
-    zero = None if zero is None else zero.astype(INT32).reshape(-1) - middle
-    return (a ^ np.uint8(middle)).view(np.int8) if middle else a, zero
+    """An operand and its zero point, both moved to the range of int8."""
+    zero = None if zero is None else zero.astype(INT32).reshape(-1) - _middle(a.dtype)
+    return as_int8(a), zero
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -101,7 +103,10 @@ def _signed(a: Array, zero: Array | None) -> tuple[Array, Array | None]:
 def _quantized(
     p: Problem, axes: Layout, x: Array, kernel: Array, x_zero: Array | None, zero: Array | None
 ) -> Array:
-    """(x - a) * (w - b) = x * w - b (x * 1) - a (1 * (w - b)), where `1` is 0 in zero padding."""
+    """With zero points `a` and `b`, (x - a) * (w - b) = x * w - b (x * 1) - a (1 * (w - b)).
+
+    Here `*` convolves, and `1` is an array of ones whose padding is zeros.
+    """
     x, x_zero = _signed(axes.inward("x", x), x_zero)
     kernel, zero = _signed(axes.inward("kernel", kernel), zero)
     g = p.geometry
@@ -119,11 +124,16 @@ def _quantized(
         return axes.outward("y", jnp.zeros(p.shape("y", p.batch_shape(x.shape)), INT32))
     weights = kernel.astype(INT32) - (0 if zero is None else per_feature(zero, kernel))
     if p.group_channels == 1 and p.groups > 1:  # There is no GEMM, and so no gain from bytes.
-        x = x.astype(INT32) - (0 if x_zero is None else x_zero[0])
-        return axes.outward("y", convolve(x, weights, p.algorithm))
+        x = x.astype(np.int16) - (0 if x_zero is None else x_zero[0].astype(np.int16))
+        return axes.outward("y", convolve(x, weights.astype(np.int16), p.algorithm))
     y = convolve(x, kernel, p.algorithm)
     if zero is not None:
-        by_group = x.reshape(*x.shape[:-1], p.groups, p.group_channels).sum(-1, INT32)
+        # A product with ones adds up each group's channels without widening all of `x` first.
+        pixels = Geometry(tuple(Axis(n, 1) for n in g.size))
+        ones = jnp.ones((*pixels.kernel, p.group_channels, p.groups), np.int8)
+        by_group = autodiff.apply(
+            p.replace(geometry=pixels, features=p.groups, algorithm="auto"), x, ones
+        )
         sums = convolve(by_group, jnp.ones((*g.kernel, 1, p.groups), INT32))
         y -= per_feature(zero, y) * jnp.repeat(sums, p.group_features, -1)
     if x_zero is not None:

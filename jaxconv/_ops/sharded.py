@@ -22,6 +22,7 @@ from jaxconv._ops.arguments import (
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
 from jaxconv._primitive import autodiff, widening
+from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Op, Problem
 from jaxconv._spec.sizes import Shape
@@ -71,9 +72,9 @@ def sharded_conv(
     compute = Compute.parse(
         groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
     )
-    tiles = _Tiles.of(mesh, spec, axes, x.shape, window, window.place(size))
-    problem = pass_problem(Op.FORWARD, tiles.geometry, *channels, (x, kernel), compute)
-    return _run(problem, tiles, x, kernel)
+    image = _SplitImage.of(mesh, spec, axes, x.shape, window, window.place(size))
+    problem = pass_problem(Op.FORWARD, image.geometry, *channels, (x, kernel), compute)
+    return _run(problem, image, x, kernel)
 
 
 def sharded_conv_transpose(
@@ -114,13 +115,15 @@ def sharded_conv_transpose(
         groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
     )
     size = window.source(out, output_shape, output_padding)
-    tiles = _Tiles.of(mesh, spec, axes, y.shape, window, window.place(size))
-    problem = pass_problem(Op.INPUT_GRAD, tiles.geometry, *channels, (y, kernel), compute)
-    return _run(problem, tiles, y, kernel)
+    image = _SplitImage.of(mesh, spec, axes, y.shape, window, window.place(size))
+    problem = pass_problem(Op.INPUT_GRAD, image.geometry, *channels, (y, kernel), compute)
+    return _run(problem, image, y, kernel)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tiles:
+class _SplitImage:
+    """How an image lies over the mesh, and the windows that each device computes."""
+
     sharding: NamedSharding
     axes: Layout
     splits: tuple[tuple[int, halo.Split], ...]  # by spatial axis
@@ -129,7 +132,7 @@ class _Tiles:
     @classmethod
     def of(
         cls, mesh: Any, spec: Any, axes: Layout, shape: Shape, window: Window, g: Geometry
-    ) -> "_Tiles":
+    ) -> "_SplitImage":
         if not isinstance(mesh, Mesh | AbstractMesh) or not isinstance(spec, PartitionSpec):
             raise TypeError(
                 f"mesh and spec must be a Mesh and a PartitionSpec, got {mesh}, {spec}."
@@ -165,7 +168,7 @@ class _Tiles:
         return cls(sharding, axes, splits, Geometry(tuple(local)).check())
 
     def exchange(self, x: Array) -> Array:
-        """Axis by axis, so that corners arrive with the later axes' halos."""
+        """Adds the halos one axis at a time, so that corners arrive with a later axis's halo."""
         for axis, split in self.splits:
             x = split.exchange(x, x.ndim - 1 - self.axes.rank + axis)
         return x
@@ -185,26 +188,28 @@ def _split(window: Window, g: Geometry, axis: int, name: str, shards: int) -> ha
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(p: Problem, tiles: _Tiles, a: Array, kernel: Array) -> Array:
-    mesh, spec = tiles.sharding.mesh, tiles.sharding.spec
+def _run(p: Problem, image: _SplitImage, a: Array, kernel: Array) -> Array:
+    mesh, spec = image.sharding.mesh, image.sharding.spec
     # Every device shares the kernel, so the parts of its gradient stay wide until they are summed.
     p, kernel = widening.widen(p, "kernel", kernel.astype(p.operand_dtype), across_devices=True)
 
     def on_each_device(a: Array, kernel: Array) -> Array:
-        a = tiles.axes.inward("x", a.astype(p.operand_dtype))
-        kernel = tiles.axes.inward("kernel", kernel)
+        a = image.axes.inward("x", a.astype(p.operand_dtype))
+        kernel = image.axes.inward("kernel", kernel)
         if p.op is Op.FORWARD:
-            # Going backward, halos are added to their owners' sums.
-            wide, a = widening.widen(p, "x", a, across_devices=True) if tiles.splits else (p, a)
-            result = autodiff.apply(wide, tiles.exchange(a), kernel)
+            # The gradient of a halo is added to its owner's, so it must stay wide until then.
+            wide, a = widening.widen(p, "x", a, across_devices=True) if image.splits else (p, a)
+            result = autodiff.apply(wide, image.exchange(a), kernel)
         else:
-            wide = p.replace(dtype=p.accumulator)  # Halos are added to their owners' sums.
-            result = tiles.exchange_transpose(autodiff.apply(wide, a, kernel))
-        return tiles.axes.outward("x", result.astype(p.dtype))
+            wide = p.replace(
+                dtype=dtypes.widened(p.dtype)
+            )  # Halos are added to their owners' sums.
+            result = image.exchange_transpose(autodiff.apply(wide, a, kernel))
+        return image.axes.outward("x", result.astype(p.dtype))
 
     if mesh.explicit_axes:
         a, kernel = jax.sharding.reshard(
-            (a, kernel), (tiles.sharding, NamedSharding(mesh, jax.P()))
+            (a, kernel), (image.sharding, NamedSharding(mesh, jax.P()))
         )
     # Without automatic casts, JAX's own transposes of slices and pads fail its check of types.
     checked, specs = jax.auto_pcast.value, (spec, jax.P())

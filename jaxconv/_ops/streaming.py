@@ -18,8 +18,7 @@ from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PerAxis
 from jaxconv._primitive import autodiff
-from jaxconv._primitive.operation import sharded_like
-from jaxconv._primitive.packed import packed_conv
+from jaxconv._primitive.operation import gathered, sharded_like
 from jaxconv._spec.problem import Op, Problem
 
 
@@ -152,18 +151,19 @@ def causal_conv_transpose_step(
 def _step(p: Problem, axes: Layout, history: int, *arrays: Any) -> tuple[Array, PackedState]:
     chunk, kernel, (state, last), ids = arrays
     time, window = axes.first_spatial_axis(chunk.ndim), p.geometry.axes[0]
-    joined = chunk
+    joined = chunk = gathered(chunk, [time])
     if state is not None:
         joined = jnp.concatenate([sharded_like(state, jax.typeof(chunk)), chunk], time)
     kept = lax.slice_in_dim(joined, max(joined.shape[time] - history, 0), None, axis=time)
     kept = pad_zeros(kept, [(history - kept.shape[time], 0)], time)
 
     if chunk.shape[time] == 0:
-        # One window of zeros gives the result its type, and lets no gradient see the state.
+        # An empty chunk computes one window of zeros and drops it. That gives the result its type,
+        # and keeps a NaN in the state out of the gradients.
         steps = window.size if p.op is Op.FORWARD else 1
         zeros = pad_zeros(chunk.astype(joined.dtype), [(steps, 0)], time)
         result = run_pass(p, axes, zeros, kernel)
-        if ids is not None and state is None:  # Any id will do, since all that it labels is zero.
+        if ids is not None and state is None:  # The state is all zeros, so any id will do.
             last = pad_zeros(ids, [(1, 0)], ids.ndim - 1)[..., 0]
         return lax.slice_in_dim(result, 0, 0, axis=time), PackedState(kept, last)
     if ids is not None:
@@ -178,14 +178,17 @@ def _step(p: Problem, axes: Layout, history: int, *arrays: Any) -> tuple[Array, 
 def _packed(
     p: Problem, axes: Layout, last: Array | None, ids: Array, *arrays: Array
 ) -> tuple[Array, PackedState]:
-    """`arrays` are the old state joined to the chunk, the kernel and the next state's inputs."""
+    """`arrays` are the old state joined to the chunk, the kernel, and the new state's inputs."""
     x, kernel, kept = map(axes.inward, ("x", "kernel", "x"), arrays)
     time = ids.ndim - 1
+    ids = gathered(ids, [time])
     first = ids[..., :1] if last is None else sharded_like(last[..., None], jax.typeof(ids))
     with jax.numpy_dtype_promotion("standard"):  # Chunks may come with ids of different widths.
         changes = ids != jnp.concatenate([first, ids[..., :-1]], time)
     changes = pad_zeros(changes, [(x.shape[time] - ids.shape[time], 0)], time)
     lags = kept.shape[time] - 1 - positions(kept.shape[: time + 1], time)
     kept = within_segment(kept, lags <= steps_since_change(changes)[..., -1:])
-    y = packed_conv(p, changes, x, kernel)
+    y = autodiff.apply(
+        p.replace(packed=True), *(a.astype(p.operand_dtype) for a in (x, kernel)), changes
+    )
     return axes.outward("y", y), PackedState(axes.outward("x", kept), ids[..., -1])

@@ -1,14 +1,12 @@
 """From a lowering to a plan: the shards, rewrites and schedule with which it computes a task."""
 
-import itertools
 import math
-from collections.abc import Iterator
 
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._planner import rewrites, shards
+from jaxconv._planner import rewrites, shards, slicing
+from jaxconv._planner.packed_windows import PackedWindows
 from jaxconv._planner.plan import Plan
-from jaxconv._planner.rule import Form
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import PASSES, ROLES, Op, Problem, Task
 from jaxconv._spec.sizes import MIB, Shape
@@ -26,8 +24,8 @@ def on_one_shard(p: Problem, batch: Shape, target: Target, devices: int) -> tupl
     return p.on(math.prod(shards.rest(batch, split)), target), split
 
 
-def simplified(p: Task, drop_taps: bool = True) -> tuple[Task, tuple[rewrites.Rewrite, ...]]:
-    """What rules and lowerings see, and the rewrites that lead there."""
+def simplified(p: Task, lowering: Lowering) -> tuple[Task, tuple[rewrites.Rewrite, ...]]:
+    """The task without what `lowering` need not know of, and the rewrites that lead there."""
     chain: list[rewrites.Rewrite] = []
     if p.geometry.extended() != p.geometry:
         chain.append(rewrites.Extend(p))
@@ -37,77 +35,54 @@ def simplified(p: Task, drop_taps: bool = True) -> tuple[Task, tuple[rewrites.Re
         chain.append(rewrites.SkipPadding(p))
         p = chain[-1].inner
     live = [len(axis.live_taps) for axis in p.geometry.axes]
-    if drop_taps and p.op in PASSES and 0 < math.prod(live) < p.geometry.taps:
+    if p.op in PASSES and lowering.drops_taps(p) and 0 < math.prod(live) < p.geometry.taps:
         chain.append(rewrites.DropTaps(p))
+        p = chain[-1].inner
+    if p.packed and (lowering.obstacle(p) or not lowering.masks_segments(p)):
+        chain.append(PackedWindows(p))
         p = chain[-1].inner
     return p, tuple(chain)
 
 
-def arrange(form: Form, problem: Problem, batch: Shape, target: Target) -> Plan | None:
-    """The plan in that form, or None if it cannot compute the operation."""
-    devices = 1 if LOWERINGS[form.lowering].partitioned_by_xla else target.devices
+def arrange(name: str, problem: Problem, batch: Shape, target: Target) -> Plan | None:
+    """The plan with that lowering, or None if it cannot compute the operation."""
+    devices = 1 if LOWERINGS[name].partitioned_by_xla and not problem.packed else target.devices
     p, split = on_one_shard(problem, batch, target, devices)
-    plan = _with_rewrites(form, p, ())
+    plan = _with_rewrites(name, p, ())
     if plan is None:
         return None
-    if target.cheap_loops and devices == target.devices:
-        plan = _in_slices(form, plan)
+    if target.is_cpu and devices == target.devices:
+        plan = _in_slices(plan)
     return plan.replace(shards=split)
 
 
 def fits(plan: Plan) -> bool:
-    """Whether its copies leave room, within the memory bound, for the layer's layout and blocks."""
+    """Whether a plan keeps the memory bound, with room for its blocks and a change of layout."""
     p = plan.task
     allowance = max(map(p.nbytes, ROLES[p.op])) * 9 // 8 + 24 * MIB // p.target.copies_per_device
-    return not p.target.cheap_loops or plan.copies <= allowance
+    return not p.target.is_cpu or plan.copies <= allowance
 
 
-def _in_slices(form: Form, whole: Plan) -> Plan:
-    """With the largest slices that fit, or else with the fewest copies."""
-    tried = [whole]
-    p = whole.task
-    by_channels = LOWERINGS[form.lowering].slices_channels and p.target.runs_in_turn
-    for chain in itertools.chain(_channel_slicings(p) if by_channels else (), _slicings(p)):
+def _in_slices(whole: Plan) -> Plan:
+    """The plan with the largest slices that fit. If none do, the one with the fewest copies."""
+    tried, p = [whole], whole.task
+    try_channels = LOWERINGS[whole.lowering].slices_channels and p.target.runs_in_turn
+    for chain in slicing.slicings(p, try_channels and not p.packed):
         if fits(tried[-1]):
             break
-        tried.append(_with_rewrites(form, p, chain) or whole)
+        tried.append(_with_rewrites(whole.lowering, p, chain) or whole)
     return min(tried, key=lambda plan: plan.copies)
 
 
-def _slicings(p: Task) -> Iterator[tuple[rewrites.Rewrite, ...]]:
-    """Ever smaller. Only for a padding mode, whose copies no lowering avoids, within an example."""
-    chain: tuple[rewrites.Rewrite, ...] = ()
-    for halvings in range(1, p.known_batch.bit_length()):
-        yield (chain := (rewrites.SliceBatch(p, p.known_batch >> halvings),))
-    if p.op in PASSES and p.geometry.extended() != p.geometry and p.target.runs_in_turn:
-        for slices in _channel_slicings(chain[0].inner if chain else p):
-            yield (*chain, *slices)
-
-
-def _channel_slicings(p: Task) -> Iterator[tuple[rewrites.Rewrite, ...]]:
-    """Ever fewer groups, then ever fewer channels of one group."""
-    count = p.groups if p.groups > 1 else p.channels
-    for parts in range(2, count + 1):
-        if count % parts == 0:
-            yield (rewrites.SliceChannels(p, parts),)
-    if p.groups > 1:
-        apart = rewrites.SliceChannels(p, p.groups)
-        yield from ((apart, *slices) for slices in _channel_slicings(apart.inner))
-
-
-def _with_rewrites(form: Form, task: Task, chain: tuple[rewrites.Rewrite, ...]) -> Plan | None:
-    """Each rewrite comes at most once, and in this order."""
-    name, lowering = form.lowering, LOWERINGS[form.lowering]
-    p, simplifying = simplified(chain[-1].inner if chain else task, lowering.drops_taps(task))
+def _with_rewrites(name: str, task: Task, chain: tuple[rewrites.Rewrite, ...]) -> Plan | None:
+    """The plan that starts with the slices in `chain`, and adds the rewrites that it needs."""
+    lowering = LOWERINGS[name]
+    p, simplifying = simplified(chain[-1].inner if chain else task, lowering)
     chain += simplifying
-    if form.repack:
-        if not (repack := form.repack(p)).applies:
-            return None
-        chain, p = (*chain, repack), repack.inner
     if lowering.obstacle(p) or not lowering.available(p):
         return None
     if p.groups > 1 and lowering.one_group_at_a_time(p):
-        apart = rewrites.LoopOverGroups if p.target.cheap_loops else rewrites.GroupsSideBySide
+        apart = slicing.LoopOverGroups if p.target.is_cpu else slicing.GroupsSideBySide
         chain += (apart(p, p.groups),)
         p = chain[-1].inner
     if _mirrors(lowering, p):

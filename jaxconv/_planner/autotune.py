@@ -25,7 +25,7 @@ _logger = logging.getLogger("jaxconv")
 
 
 def default_device() -> Any:
-    """Where arrays go that are not placed. `jax.default_device` takes a device or a platform."""
+    """The device of arrays that are not placed. JAX's setting holds a device or a platform."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
@@ -38,7 +38,7 @@ def winner(seconds: Mapping[str, float], by_rule: str) -> str:
 
 @functools.cache
 def measure(plans: tuple[Plan, ...]) -> dict[str, float]:
-    """The seconds of each plan that runs, by name. One platform's devices count as alike."""
+    """The seconds of each plan on the default device, by lowering. Failures are left out."""
     device, wide = default_device(), plans[0].task.accumulator
     path = stored_timings.locate(plans, device)
     if path and (stored := stored_timings.read(path, plans)):
@@ -66,20 +66,20 @@ def _race(plans: tuple[Plan, ...], device: Any) -> dict[str, float]:
 
     def take_turn(plan: Plan, number: int) -> None:
         if number == 0:
-            calls[plan.name] = _warmed_up(plan, arrays, device)
-            best[plan.name] = _burst(calls[plan.name], 1)
-        elif number == 1 or best[plan.name] < _HOPELESS * min(best.values()):
-            length = min(math.ceil(_BURST_SECONDS / best[plan.name]), _LONGEST_BURST)
-            best[plan.name] = min(best[plan.name], _burst(calls[plan.name], length))
+            calls[plan.lowering] = _warmed_up(plan, arrays, device)
+            best[plan.lowering] = _burst(calls[plan.lowering], 1)
+        elif number == 1 or best[plan.lowering] < _HOPELESS * min(best.values()):
+            length = min(math.ceil(_BURST_SECONDS / best[plan.lowering]), _LONGEST_BURST)
+            best[plan.lowering] = min(best[plan.lowering], _burst(calls[plan.lowering], length))
 
     # Candidates take turns, so that a slow spell of the machine falls on all alike.
     for number in range(_ROUNDS):
-        for plan in (each for each in plans if number == 0 or each.name in best):
+        for plan in (each for each in plans if number == 0 or each.lowering in best):
             try:
                 take_turn(plan, number)
             except Exception as error:  # Compilers and allocators raise errors of many types.
-                _logger.info("autotune skips %s for the %s: %s", plan.name, p.op.value, error)
-                best.pop(plan.name, None)
+                _logger.info("autotune skips %s for the %s: %s", plan.lowering, p.op.value, error)
+                best.pop(plan.lowering, None)
     return best
 
 
@@ -90,11 +90,14 @@ def _lanes(p: Task) -> tuple[int, ...]:
 def _operands(p: Task, device: Any) -> list[jax.Array]:
     values = np.random.default_rng(0).standard_normal(2**16 + 1).astype(p.operand_dtype)
     shapes = (_lanes(p) + p.shape(role, (p.batch,)) for role in p.operand_roles)
-    return [jax.device_put(np.resize(values, shape), device) for shape in shapes]
+    arrays = [np.resize(values, shape) for shape in shapes]
+    if p.packed:
+        arrays[-1] = arrays[-1] == 0  # Where the segments end does not change the time.
+    return jax.device_put(arrays, device)
 
 
 def _room(device: Any) -> float:
-    """Half of the free memory, since the user's program must fit beside any candidate."""
+    """The bytes that a candidate may take. Half of the free memory stays for the user."""
     stats = device.memory_stats() or {}  # A CPU has none, and its plans are bounded.
     return (stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)) / 2
 
@@ -110,7 +113,7 @@ def _warmed_up(plan: Plan, arrays: list[jax.Array], device: Any) -> Callable[[],
 
 
 def _burst(call: Callable[[], jax.Array], length: int) -> float:
-    """Seconds per call. Each is launched while the one before runs, and only the last awaited."""
+    """Seconds per call. Only the last call is awaited, so launches overlap with the work."""
     start = time.perf_counter()
     for _ in range(length - 1):
         call()

@@ -1,4 +1,4 @@
-"""Which plan computes a problem: the named lowering's, the rules' or the fastest."""
+"""Which plan computes a problem: the named lowering's, a rule's, the cheapest or the fastest."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,21 +6,16 @@ import jax
 
 from jaxconv._arrays.schedule import Schedule
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._planner import autotune, cpu_rules, gpu_rules, tpu_rules
+from jaxconv._planner import accelerator_rules, autotune, cpu_rules
 from jaxconv._planner.arrange import arrange, fits, on_one_shard, simplified
 from jaxconv._planner.plan import Plan
-from jaxconv._planner.rule import Form, Table
 from jaxconv._spec.problem import PASSES, Problem, Task
 from jaxconv._spec.sizes import Shape, is_symbolic, known
 from jaxconv._spec.target import Target
 
-ALGORITHMS = ("auto", "autotune", *LOWERINGS)
-
-_TABLES = {"cpu": cpu_rules.TABLE, "gpu": gpu_rules.TABLE}
+_RULES = {"cpu": cpu_rules.RULES, "gpu": accelerator_rules.GPU}
 
 _WORTH_THE_MEMORY = 10  # An inexact plan this many times faster may break the memory bound.
-
-Arrange = Callable[[Form], Plan | None]
 
 
 def check_algorithm(p: Problem) -> None:
@@ -32,87 +27,91 @@ def check_algorithm(p: Problem) -> None:
         raise ValueError(f"algorithm={p.algorithm!r} does not apply: {why}. Use 'auto'.")
 
 
-def plan(problem: Problem, batch: Shape, target: Target) -> Plan:
+def plan(p: Problem, batch: Shape, target: Target) -> Plan:
     """The plan for operands with the batch axes `batch`."""
-    task, shards = on_one_shard(problem, batch, target, target.devices)
+    task, shards = on_one_shard(p, batch, target, target.devices)
     if task.empty:
-        return Plan(task, None, Schedule.at_once(task), (), shards, "an array is empty")
-    table, name = _TABLES.get(target.platform, tpu_rules.TABLE), problem.algorithm
-    p, _ = simplified(task)
-
-    # Most lowerings take no input with holes. Naming one still means "not XLA's convolution".
-    avoids_xla = _merging_gathers(batch, target) or (name in LOWERINGS and p.geometry.inflated)
-
-    def allowed(form: Form) -> Plan | None:
-        if LOWERINGS[form.lowering].partitioned_by_xla and avoids_xla:
-            return None
-        candidate = arrange(form, problem, batch, target)
-        return candidate if candidate and (candidate.exact or not p.exact) else None
-
-    if name in LOWERINGS and (named := arrange(Form(name), problem, batch, target)):
+        return Plan(task, "none", Schedule.at_once(task), (), shards, "an array is empty")
+    if p.algorithm in LOWERINGS and (named := arrange(p.algorithm, p, batch, target)):
         return named.replace(reason="it was named")
-    chosen = _by_rules(table, p, allowed)
-    if name in LOWERINGS:
-        return chosen.replace(reason=f"{name!r} lacks this pass; {chosen.reason}")
-    if name == "autotune" and p.op in PASSES and _measurable(p, batch):
-        forms = (*map(Form, LOWERINGS), *table.repacked)
-        worthy = (f for f in forms if f == Form(chosen.name) or table.worth_timing(f.lowering, p))
-        plans = {f: each for f in worthy if (each := allowed(f)) and (each == chosen or fits(each))}
-        return _by_timing(plans, chosen, task)
+    chosen = _automatic(p, batch, target)
+    if p.algorithm in LOWERINGS:
+        return chosen.replace(reason=f"{p.algorithm!r} lacks this pass; {chosen.reason}")
+    if p.algorithm == "autotune" and p.op in PASSES and _measurable(batch, target):
+        plans = {each.lowering: each for each in candidates(p, batch, target) if fits(each)}
+        return _by_timing(plans | {chosen.lowering: chosen}, chosen, task)
     return chosen
 
 
-def _merging_gathers(batch: Shape, target: Target) -> bool:
-    """Merging two batch axes all-gathers the second, if that is the one that is split.
+def candidates(p: Problem, batch: Shape, target: Target) -> Iterator[Plan]:
+    """The plan of each lowering that holds itself worth trying for a pass."""
+    for name, lowering in LOWERINGS.items():
+        if p.op in PASSES and (each := _allowed(name, lowering.worth_trying, p, batch, target)):
+            yield each.replace(reason=lowering.reason)
 
-    On an accelerator lax takes that risk, and so do we where the first could be split instead.
+
+def _allowed(
+    name: str, when: Callable[[Task], bool], p: Problem, batch: Shape, target: Target
+) -> Plan | None:
+    """The plan of a lowering that the user did not name, if `when` holds and nothing bars it."""
+    lowering, (task, _) = LOWERINGS[name], on_one_shard(p, batch, target, target.devices)
+    # Most lowerings take no input with holes. Naming one still means "not XLA's convolution".
+    avoids_xla = p.algorithm in LOWERINGS and p.geometry.inflated
+    if lowering.partitioned_by_xla and (avoids_xla or _xla_would_gather(p, batch, target)):
+        return None
+    if (p.exact and not lowering.exact) or not when(simplified(task, lowering)[0]):
+        return None
+    return arrange(name, p, batch, target)
+
+
+def _xla_would_gather(p: Problem, batch: Shape, target: Target) -> bool:
+    """Whether XLA might all-gather the batch, if it were left to partition a pass.
+
+    It does where a packed pass loops over blocks of the batch, and where two batch axes merge and
+    the second is the split one. On an accelerator lax takes that second risk. So do we, if the
+    devices divide the first axis.
     """
-    axes = [n for n in batch if is_symbolic(n) or n > 1]
-    if len(axes) < 2 or target.devices == 1 or target.split_images:
+    if target.devices == 1 or target.split_images:
         return False
-    return not target.has_matrix_units or known(axes[0]) % target.devices > 0
+    axes = [n for n in batch if is_symbolic(n) or n > 1]
+    return p.packed or (len(axes) > 1 and (target.is_cpu or known(axes[0]) % target.devices > 0))
 
 
-def _by_timing(plans: dict[Form, Plan], chosen: Plan, task: Task) -> Plan:
-    """One device times one shard, and its share of the lanes unless it would take them in turn."""
-    target = task.target
-    lanes = 1 if target.cheap_loops else max(target.lanes // target.devices, 1)
-    alone = Target(target.platform, target.device_kind, lanes=lanes)
-    trials = (arrange(form, task, (task.batch,), alone) for form in plans)
-    seconds = autotune.measure(tuple(filter(None, trials)))
-    name = autotune.winner(seconds, chosen.name)
-    if name == chosen.name:
-        reason = "no other was clearly faster" if seconds else f"none ran alone; {chosen.reason}"
-        return chosen.replace(reason=reason, seconds=seconds)
-    (fastest,) = (each for each in plans.values() if each.name == name)
-    return fastest.replace(reason="it was the fastest", seconds=seconds)
-
-
-def _by_rules(table: Table, p: Task, allowed: Arrange) -> Plan:
-    estimates: dict[Plan, float] = {}
-
-    def matches() -> Iterator[Plan]:
-        """In order of preference."""
-        for rule in table.rules:
-            if rule.when(p) and (candidate := allowed(Form(rule.lowering))):
-                candidate = candidate.replace(reason=rule.reason)
-                if rule.estimate:
-                    estimates[candidate] = rule.estimate(candidate)
-                else:
-                    yield candidate
-        yield from sorted(estimates, key=estimates.__getitem__)
-
-    chosen = next(filter(fits, matches()), None) or min(matches(), key=lambda each: each.copies)
+def _automatic(p: Problem, batch: Shape, target: Target) -> Plan:
+    """The plan of the first rule that holds, or else the one with the lowest estimate."""
+    ruled = []
+    for rule in _RULES.get(target.platform, accelerator_rules.TPU):
+        if each := _allowed(rule.lowering, rule.when, p, batch, target):
+            ruled.append(each.replace(reason=rule.reason))
+            if fits(each):
+                return ruled[-1]
+    estimates = {each: cpu_rules.estimate(each) for each in candidates(p, batch, target)}
+    ranked = sorted(estimates, key=estimates.__getitem__)
+    leanest = min(ruled + ranked, key=lambda each: each.copies)
+    chosen = next(filter(fits, ranked), leanest)
     # The memory bound must not turn the FFT's seconds into a direct sum's hours.
     limit = estimates.get(chosen, 0) / _WORTH_THE_MEMORY
-    far_faster = (each for each, time in estimates.items() if time < limit and not each.exact)
-    return min(far_faster, key=estimates.__getitem__, default=chosen)
+    return next((each for each in ranked if estimates[each] < limit and not each.exact), chosen)
 
 
-def _measurable(p: Task, batch: Shape) -> bool:
+def _by_timing(plans: dict[str, Plan], chosen: Plan, task: Task) -> Plan:
+    """Times one shard on one device. An accelerator also runs its share of the lanes."""
+    target = task.target
+    lanes = 1 if target.is_cpu else max(target.lanes // target.devices, 1)
+    alone = Target(target.platform, lanes=lanes)
+    trials = (arrange(name, task, (task.batch,), alone) for name in plans)
+    seconds = autotune.measure(tuple(filter(None, trials)))
+    name = autotune.winner(seconds, chosen.lowering)
+    if name == chosen.lowering:
+        reason = "no other was clearly faster" if seconds else f"none ran alone; {chosen.reason}"
+        return chosen.replace(reason=reason, seconds=seconds)
+    return plans[name].replace(reason="it was the fastest", seconds=seconds)
+
+
+def _measurable(batch: Shape, target: Target) -> bool:
     return (
-        p.target.platform == autotune.default_device().platform
+        target.platform == autotune.default_device().platform
         and not any(map(is_symbolic, batch))
-        and not p.target.split_images  # One device cannot time an exchange of halos.
+        and not target.split_images  # One device cannot time an exchange of halos.
         and jax.process_count() == 1  # Processes must compile one program, but would time apart.
     )

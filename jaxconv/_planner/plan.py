@@ -1,7 +1,9 @@
 """A plan, which both running and `explain` read."""
 
+import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconv._arrays.loops import materialize
-from jaxconv._arrays.schedule import Schedule
+from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._planner.repacking import Repack
-from jaxconv._planner.rewrites import Rewrite, SliceBatch
+from jaxconv._planner.rewrites import Rewrite
+from jaxconv._planner.slicing import SliceBatch
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import PASSES, ROLES, Op, Task
 from jaxconv._spec.sizes import MIB, Shape
@@ -23,7 +25,7 @@ class Plan:
     """How one task is computed: rewrites, outermost first, and then a lowering."""
 
     task: Task  # Of one shard, if there are shards.
-    lowering: str | None  # None where the result is all zeros.
+    lowering: str  # "none" where an array is empty.
     schedule: Schedule
     rewrites: tuple[Rewrite, ...] = ()
     shards: Shape = ()  # Into how many parts each batch axis is split, if at all.
@@ -34,16 +36,9 @@ class Plan:
         return dataclasses.replace(self, **changes)
 
     @property
-    def name(self) -> str:
-        """What tells it from the other plans for its task."""
-        repacks = (rewrite.name for rewrite in self.rewrites if isinstance(rewrite, Repack))
-        return " with ".join([str(self.lowering), *repacks])
-
-    @property
     def exact(self) -> bool:
         """Whether each result is a sum over its own window, and nothing else."""
-        lowering = self.lowering is None or LOWERINGS[self.lowering].exact
-        return lowering and all(rewrite.exact for rewrite in self.rewrites)
+        return self.task.empty or LOWERINGS[self.lowering].exact
 
     @property
     def innermost(self) -> Task:
@@ -53,28 +48,44 @@ class Plan:
     @property
     def repeats(self) -> int:
         """How often the lowering runs."""
-        return functools.reduce(lambda n, rewrite: n * rewrite.repeats, self.rewrites, 1)
+        return math.prod(rewrite.repeats for rewrite in self.rewrites)
 
     @property
     def copies(self) -> int:
         """The bytes held besides a block of columns."""
         return self.schedule.copies + sum(rewrite.copies for rewrite in self.rewrites)
 
+    @property
+    def counts(self) -> Counts:
+        """The work of the lowering and of the rewrites, each as often as it runs."""
+        total: Counts = collections.defaultdict(float)
+        parts = [rewrite.counts for rewrite in self.rewrites]
+        parts.append(LOWERINGS[self.lowering].counts(self.innermost, self.schedule))
+        for depth, counts in enumerate(parts):
+            runs = math.prod(rewrite.repeats for rewrite in self.rewrites[:depth])
+            for name, count in counts.items():
+                total[name] += runs * count
+        return {"pass": 1, **total}
+
     def run(self, *operands: Array) -> Array:
         """Computes the task on operands with one batch axis."""
-        if self.lowering is None:
-            return jnp.zeros(self.task.result_shape, self.task.dtype)
-        if not dtypes.are_bytes(*(a.dtype for a in operands)):
-            operands = tuple(a.astype(self.task.operand_dtype) for a in operands)
-        run = functools.partial(self._run_from, 0, LOWERINGS[self.lowering].computes, *operands)
-        return materialize(run, self.task.target) if self._is_one_step else run()
+        p = self.task
+        if p.empty:
+            return jnp.zeros(p.result_shape, p.dtype)
+        factors, changes = p.split_operands(operands)
+        if not dtypes.are_bytes(*(a.dtype for a in factors)):
+            factors = [a.astype(p.operand_dtype) for a in factors]
+        run = functools.partial(self._run_from, 0)
+        if self._is_one_step:
+            return materialize(run, p.target, *factors, *changes)
+        return run(*factors, *changes)
 
     @property
     def _is_one_step(self) -> bool:
-        """Whether to keep XLA from spreading its parts over the user's program.
+        """Whether to keep the pass in one piece, inside a conditional.
 
-        A CPU's schedule starts each part as early as it can. Every layer's buffer of zeros,
-        reversed kernel and columns for the gradient would then be held from the forward pass on.
+        On a CPU, XLA starts each operation as early as it can. A network would then hold every
+        layer's zeroed result, reversed kernel and columns from the forward pass on.
         """
         p = self.task
         if p.op not in PASSES or not p.target.runs_in_turn:
@@ -84,14 +95,15 @@ class Plan:
         has_parts = p.op is not Op.FORWARD or self.schedule.workspace + self.copies > 0
         return has_parts and max(map(p.nbytes, ROLES[p.op])) >= MIB // 2
 
-    def _run_from(self, depth: int, computes: Any, *operands: Array) -> Array:
+    def _run_from(self, depth: int, *operands: Array) -> Array:
         if depth < len(self.rewrites):
-            p, rest = (
-                self.rewrites[depth].outer,
-                functools.partial(self._run_from, depth + 1, computes),
+            p = self.rewrites[depth].outer
+            result = self.rewrites[depth].run(
+                functools.partial(self._run_from, depth + 1), *operands
             )
-            result = self.rewrites[depth].run(rest, *operands)
         else:
             p = self.innermost
-            result = computes[p.op](*operands, p, self.schedule.blocks)
+            factors, changes = p.split_operands(operands)
+            compute = LOWERINGS[self.lowering].computes[p.op]
+            result = compute(*factors, p, self.schedule.blocks, *changes)
         return result.astype(p.dtype).reshape(p.result_shape)

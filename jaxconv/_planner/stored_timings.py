@@ -18,32 +18,32 @@ from jaxconv._spec.version import __version__
 
 
 def locate(plans: Sequence[Plan], device: Any) -> Path | None:
-    """The file for one race. None if the cache is off, or in a bucket."""
+    """The file for the timings of these plans. None if the cache is off, or in a bucket."""
     config: Any = jax.config
     folder = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
     if not folder or "://" in str(folder):
         return None
     versions = [__version__, jax.__version__, jaxlib.version.__version__]
     hardware = [device.device_kind, device.client.platform_version]
-    if device.platform == "cpu":  # Every CPU is of one kind.
+    if device.platform == "cpu":  # Every CPU reports the same kind.
         hardware.append(os.cpu_count())
-    key = repr([versions, hardware, plans[0].task, [plan.name for plan in plans]])
+    key = repr([versions, hardware, plans[0].task, [plan.lowering for plan in plans]])
     return Path(folder, "jaxconv", f"{hashlib.sha256(key.encode()).hexdigest()}.json")
 
 
 def read(path: Path, plans: Sequence[Plan]) -> dict[str, float] | None:
-    """None if the entry is missing or damaged."""
+    """The stored seconds, or None if the file is missing or damaged."""
     try:
         seconds = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-    known = isinstance(seconds, dict) and seconds.keys() <= {plan.name for plan in plans}
+    known = isinstance(seconds, dict) and seconds.keys() <= {plan.lowering for plan in plans}
     sound = known and all(isinstance(s, float) and 0 < s < math.inf for s in seconds.values())
     return seconds if sound and seconds else None
 
 
 def write(path: Path, seconds: dict[str, float]) -> None:
-    """Other processes see the whole entry or none. A folder that is read-only keeps none."""
+    """Writes atomically, for other processes. A folder that is read-only is no error."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

@@ -1,4 +1,4 @@
-"""The door to the primitive, and its derivatives.
+"""How public functions bind the primitive, and how JAX differentiates it.
 
 JAX refuses forward mode on a `custom_vjp` function, and `vmap` of one builds a kernel gradient per
 example. So callers bind the primitive, which `vmap` and `jvp` meet first. Reverse mode is the
@@ -18,7 +18,7 @@ from jaxconv._primitive import widening
 from jaxconv._primitive.operation import bind, cotangent, primitive
 from jaxconv._primitive.vjp_rules import WITH_CUSTOM_VJP
 from jaxconv._spec import dtypes
-from jaxconv._spec.problem import ROLES, Problem
+from jaxconv._spec.problem import Problem
 
 _Result = TypeVar("_Result")
 
@@ -26,7 +26,7 @@ _Result = TypeVar("_Result")
 def apply(p: Problem, *operands: Array) -> Array:
     """Computes `p` on channels-last operands of one kind of dtype."""
     arrays = []
-    for role, a, axes in zip(ROLES[p.op], operands, replicated_axes(*operands)):
+    for role, a, axes in zip(p.operand_roles, operands, replicated_axes(*operands)):
         if axes:
             p, a = widening.widen(p, role, a, across_devices=True)
         arrays.append(vary(a, axes))
@@ -40,7 +40,7 @@ def replicated_axes(*operands: Array) -> list[tuple[Any, ...]]:
 
 
 def vary(a: Array, axes: tuple[Any, ...]) -> Array:
-    """The cast whose transpose sums a replicated operand's gradient."""
+    """Marks a replicated operand as varying over `axes`, so that its gradient is summed there."""
     return lax.pcast(a, axes, to="varying") if axes else a
 
 
@@ -57,7 +57,7 @@ def with_casts(f: Callable[..., _Result]) -> Callable[..., _Result]:
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, problem: Problem) -> Any:
     saved = widening.narrow(problem, operands)
-    terms = [  # Transposing reverses their order, and the input's gradient should come first.
+    terms = [  # Reversed, so that after transposition the input's gradient is computed first.
         bind(problem, *saved[:i], tangent, *saved[i + 1 :])
         for i, tangent in reversed(list(enumerate(tangents)))
         if not isinstance(tangent, ad.Zero)
@@ -67,12 +67,13 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, problem: Problem
 
 def _taylor(operands: Sequence[Array], series: Sequence[Any], *, problem: Problem) -> Any:
     """For `jet`: each operation is linear in each operand, so series multiply as polynomials."""
-    first, *rest = ([a, *terms] for a, terms in zip(operands, series))
+    factors, changes = problem.split_operands(operands)
+    first, *rest = ([a, *terms] for a, terms in zip(factors, series))
     if not rest:
         result = [bind(problem, a) for a in first]
     else:
         result = [
-            sum(bind(problem, first[i], rest[0][order - i]) for i in range(order + 1))  # type: ignore[misc]
+            sum(bind(problem, first[i], rest[0][order - i], *changes) for i in range(order + 1))  # type: ignore[misc]
             for order in range(len(first))
         ]
     return result[0], result[1:]

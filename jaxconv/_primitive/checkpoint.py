@@ -13,47 +13,53 @@ from jaxconv._spec.problem import PASSES, Op, Problem
 
 
 def follow_policy(
-    policy: Callable[..., Any], unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
+    problem_of: Callable[[dict[str, Any]], Problem | None],
+    policy: Callable[..., Any],
+    unknown: Sequence[bool],
+    present: Sequence[bool],
+    eqn: JaxprEqn,
 ) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Any]]:
     """Places `eqn` in the forward program, the backward one, or both.
 
-    Returns its equation in each, whether the result is `unknown` going forward and `present` going
-    backward, and the values to save.
+    The flags say which operands are `unknown` going forward, and which are `present` going
+    backward. It returns the equation for each program, the same flags for the results, and the
+    values to save. `problem_of` finds the pass, if any, in the equation's parameters.
     """
     needed = [v for v, there in zip(eqn.invars, present) if not there]
+    yes, no = [True] * len(eqn.outvars), [False] * len(eqn.outvars)
     if any(unknown):
-        return None, eqn, [True], [True], needed
-    p, types = eqn.params["problem"], [v.aval for v in eqn.invars]
-    if p.op in PASSES:
-        verdict = policy(lax.conv_general_dilated_p, *types, **_as_lax_params(p))
+        return None, eqn, yes, yes, needed
+    p, types = problem_of(eqn.params), [v.aval for v in eqn.invars]
+    if p and p.op in PASSES:
+        verdict = policy(lax.conv_general_dilated_p, *types[:2], **_as_lax_params(p))
     else:
         verdict = policy(eqn.primitive, *types, **eqn.params)
     if isinstance(verdict, Offloadable):
         store, load = _offload(eqn, verdict)
-        return store, load, [False], [True], load.invars
+        return store, load, no, yes, load.invars
     if not verdict or isinstance(verdict, type(Recompute)):
-        return eqn, eqn, [False], [True], needed
-    return eqn, None, [False], [False], []
+        return eqn, eqn, no, yes, needed
+    return eqn, None, no, no, []
 
 
 def _offload(eqn: JaxprEqn, route: Offloadable) -> tuple[JaxprEqn, JaxprEqn]:
-    """`eqn` with a copy of its result elsewhere, and the equation that fetches that copy."""
+    """`eqn` with copies of its results elsewhere, and the equation that fetches those copies."""
 
-    def move(a: Array, kind: str) -> Array:
+    def move(a: Any, kind: str) -> Any:
         space = jax.memory.Space.Host if kind == "pinned_host" else jax.memory.Space.Device
         return jax.device_put(a, space)
 
-    def compute(*operands: Array) -> tuple[Array, Array]:
+    def compute(*operands: Array) -> tuple[Any, Any]:
         result = eqn.primitive.bind(*operands, **eqn.params)
         return result, move(result, route.dst)
 
     with eqn.ctx.manager:
         (store,) = jax.make_jaxpr(jax.jit(compute))(*(v.aval for v in eqn.invars)).eqns
-        copy = store.outvars[1]
-        (load,) = jax.make_jaxpr(lambda a: move(a, route.src))(copy.aval).eqns
+        copies = store.outvars[len(eqn.outvars) :]
+        (load,) = jax.make_jaxpr(lambda a: move(a, route.src))([v.aval for v in copies]).eqns
     return (
-        store.replace(invars=eqn.invars, outvars=[*eqn.outvars, copy]),
-        load.replace(invars=[copy], outvars=eqn.outvars),
+        store.replace(invars=eqn.invars, outvars=[*eqn.outvars, *copies]),
+        load.replace(invars=[*copies], outvars=eqn.outvars),
     )
 
 

@@ -1,4 +1,4 @@
-"""One primitive for all five operations, with its types, `vmap` rule and lowering."""
+"""The primitive of the passes and the patch operations: its types, `vmap` rule and program."""
 
 import dataclasses
 import functools
@@ -14,9 +14,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, partial_eval
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxconv._arrays import workarounds
 from jaxconv._planner import shards
 from jaxconv._planner.choose import plan
-from jaxconv._primitive import checkpoint, folding, lowering, widening
+from jaxconv._primitive import checkpoint, compiling, folding, widening
 from jaxconv._primitive.leading_axes import Function, Mapped, over_axis, over_shards
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import PASSES, ROLES, Op, Problem
@@ -38,9 +39,10 @@ def cotangent(p: Problem, operands: Sequence[Any], index: int, aval: Any, ct: Ar
     sibling that returns this operand, with the cotangent standing in for the result.
     """
     roles = ROLES[p.op]
-    arrays = dict(zip(roles, (*operands, ct)))
+    factors, changes = p.split_operands(operands)
+    arrays = dict(zip(roles, (*factors, ct)))
     (op,) = (op for op in Op if set(ROLES[op]) == set(roles) and ROLES[op][-1] == roles[index])
-    return gradient(p, op, aval, *(arrays[role] for role in ROLES[op][:-1]))
+    return gradient(p, op, aval, *(arrays[role] for role in ROLES[op][:-1]), *changes)
 
 
 def gradient(p: Problem, op: Op, aval: Any, *operands: Array) -> Array:
@@ -48,19 +50,24 @@ def gradient(p: Problem, op: Op, aval: Any, *operands: Array) -> Array:
     return sharded_like(bind(p.replace(op=op, dtype=aval.dtype), *operands), aval)
 
 
-def sharded_like(gradient: Array, aval: Any) -> Array:
-    if aval.sharding.mesh.explicit_axes and jax.typeof(gradient).sharding != aval.sharding:
-        if aval.sharding.spec.unreduced:
-            # Before JAX 0.12, a result that is not marked as whole counts once for each device.
-            whole = aval.sharding.update(spec=PartitionSpec(*aval.sharding.spec.partitions))
-            gradient = jax.sharding.reshard(gradient, whole)
-        return jax.sharding.reshard(gradient, aval.sharding)
-    return gradient
+def sharded_like(a: Array, aval: Any) -> Array:
+    """`a`, with the sharding of the type `aval` if that is on an explicit mesh."""
+    if aval.sharding.mesh.explicit_axes and jax.typeof(a).sharding != aval.sharding:
+        return workarounds.reshard(a, aval.sharding)
+    return a
+
+
+def gathered(a: Array, axes: Sequence[int]) -> Array:
+    """`a`, whole along `axes` if an explicit mesh splits them. JAX cannot lengthen a split axis."""
+    aval = jax.typeof(a)
+    names = [None if i in axes else name for i, name in enumerate(aval.sharding.spec.partitions)]
+    spec = aval.sharding.spec.update(partitions=names)
+    return sharded_like(a, aval.update(sharding=aval.sharding.update(spec=spec)))
 
 
 @primitive.def_impl
 def _eager(*operands: Array, problem: Problem) -> Array:
-    return lowering.eagerly(bind, problem.op.value, problem, *operands)
+    return compiling.eagerly(bind, problem.op.value, problem, *operands)
 
 
 @primitive.def_abstract_eval
@@ -100,34 +107,48 @@ def parts_per_axis(aval: Any) -> list[int]:
 
 
 def split_axes(image: Any, p: Problem) -> dict[int, int]:
-    """The parts of each spatial axis that is split."""
+    """For each spatial axis that its type splits over devices, the number of parts."""
     parts = parts_per_axis(image)
     spatial = range(image.ndim - 1 - p.geometry.rank, image.ndim - 1)
     return {axis: parts[axis] for axis in spatial if parts[axis] > 1}
 
 
 def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, problem: Problem) -> Any:
+    """`vmap` adds a batch axis if it can, or else channels, or else lanes."""
+    roles, (factors, changes) = problem.operand_roles, problem.split_operands(dims)
     if all(dim is None for dim in dims):
         return bind(problem, *operands), None
-    if problem.op is not Op.KERNEL_GRAD and all(dim is None for dim in dims[1:]):
-        first = jnp.moveaxis(operands[0], dims[0], problem.lanes)
-        return bind(problem, first, *operands[1:]), problem.lanes
-    if None in dims and axis.explicit_mesh_axis is None and not is_symbolic(axis.size):
+
+    def at_front(a: Array, dim: Any) -> Array:
+        return batching.bdim_at_front(a, dim, axis.size, axis.explicit_mesh_axis)
+
+    if problem.op is not Op.KERNEL_GRAD and [dim is None for dim in factors] in (
+        [False],
+        [False, True],
+    ):
+        arrays = (
+            a if role == "kernel" else jnp.moveaxis(at_front(a, dim), 0, problem.lanes)
+            for role, a, dim in zip(roles, operands, dims)
+        )
+        return bind(problem, *arrays), problem.lanes
+    foldable = axis.explicit_mesh_axis is None and not is_symbolic(axis.size)
+    if foldable and None in factors and all(dim is None for dim in changes):
         return folding.into_channels(bind, problem, operands, dims)
     fronted = []
-    for role, a, dim in zip(ROLES[problem.op], operands, dims):
+    for role, a, dim in zip(roles, operands, dims):
         if dim is None:
             problem, a = widening.widen(problem, role, a)
-        fronted.append(batching.bdim_at_front(a, dim, axis.size, axis.explicit_mesh_axis))
+        fronted.append(at_front(a, dim))
     return bind(problem.replace(lanes=problem.lanes + 1), *fronted), 0
 
 
 def _build(target: Target, types: Sequence[ShapedArray], *, problem: Problem) -> Function:
     roles, first = problem.operand_roles, types[0].shape
     lanes, batch = first[: problem.lanes], problem.batch_shape(first)
-    images = [a for role, a in zip(roles, types) if role != "kernel" and problem.op in PASSES]
+    factors = list(zip(roles, problem.split_operands(types)[0]))
+    images = [a for role, a in factors if role != "kernel" and problem.op in PASSES]
     target = dataclasses.replace(target, split_images=any(split_axes(a, problem) for a in images))
-    true_types = [dict(problem.widened).get(role, a.dtype) for role, a in zip(roles, types)]
+    true_types = [dict(problem.widened).get(role, a.dtype) for role, a in factors]
     p = widening.to_compute(problem).replace(
         operand_dtype=functools.reduce(dtypes.wider, true_types)
     )
@@ -144,5 +165,7 @@ def _build(target: Target, types: Sequence[ShapedArray], *, problem: Problem) ->
 
 
 batching.fancy_primitive_batchers[primitive] = _batch
-partial_eval.partial_eval_jaxpr_custom_rules[primitive] = checkpoint.follow_policy
-lowering.register(primitive, _build)
+partial_eval.partial_eval_jaxpr_custom_rules[primitive] = functools.partial(
+    checkpoint.follow_policy, lambda params: params["problem"]
+)
+compiling.register(primitive, _build)

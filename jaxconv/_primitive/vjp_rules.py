@@ -1,8 +1,9 @@
 """The `jax.custom_vjp` rules that define the gradients.
 
 A convolution has three passes, and the gradients of each are the other two. `im2col` and `col2im`
-are each other's gradient. Every formula binds the primitive, so it runs as the planner sees fit,
-and can be differentiated again.
+are each other's gradient. In each rule, `run(op, *operands, like=a)` computes the operation `op`,
+with the same windows, as the gradient of `a`. It binds the primitive, so the planner chooses how it
+runs, and it can be differentiated again.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,55 +15,46 @@ from jax import Array
 from jaxconv._primitive.operation import bind, gradient
 from jaxconv._spec.problem import Op, Problem
 
-
-def _forward(p: Problem, x: Array, kernel: Array, like: Array) -> Array:
-    """y = im2col(x) @ W"""
-    return gradient(p, Op.FORWARD, _type_for(like), x, kernel)
+Run = Callable[..., Array]
 
 
-def _input_grad(p: Problem, dy: Array, kernel: Array, like: Array) -> Array:
-    """dx = col2im(dy @ W.T), which is the transposed convolution."""
-    return gradient(p, Op.INPUT_GRAD, _type_for(like), dy, kernel)
+def conv_vjp(run: Run, x: Array, kernel: Array, dy: Array) -> tuple[Array, ...]:
+    """For y = im2col(x) @ W: dx = col2im(dy @ W.T), and dW = im2col(x).T @ dy."""
+    return run(Op.INPUT_GRAD, dy, kernel, like=x), run(Op.KERNEL_GRAD, x, dy, like=kernel)
 
 
-def _kernel_grad(p: Problem, x: Array, dy: Array, like: Array) -> Array:
-    """dW = im2col(x).T @ dy"""
-    return gradient(p, Op.KERNEL_GRAD, _type_for(like), x, dy)
+def conv_transpose_vjp(run: Run, y: Array, kernel: Array, dx: Array) -> tuple[Array, ...]:
+    """For x = col2im(y @ W.T): dy = im2col(dx) @ W, and dW = im2col(dx).T @ y."""
+    return run(Op.FORWARD, dx, kernel, like=y), run(Op.KERNEL_GRAD, dx, y, like=kernel)
 
 
-def conv_vjp(p: Problem, operands: Sequence[Array], dy: Array) -> tuple[Array, ...]:
-    x, kernel = operands
-    return _input_grad(p, dy, kernel, like=x), _kernel_grad(p, x, dy, like=kernel)
+def conv_kernel_grad_vjp(run: Run, x: Array, y: Array, dw: Array) -> tuple[Array, ...]:
+    """For W = im2col(x).T @ y: dx = col2im(y @ dW.T), and dy = im2col(x) @ dW."""
+    return run(Op.INPUT_GRAD, y, dw, like=x), run(Op.FORWARD, x, dw, like=y)
 
 
-def conv_transpose_vjp(p: Problem, operands: Sequence[Array], dx: Array) -> tuple[Array, ...]:
-    y, kernel = operands
-    return _forward(p, dx, kernel, like=y), _kernel_grad(p, dx, y, like=kernel)
-
-
-def conv_kernel_grad_vjp(p: Problem, operands: Sequence[Array], dw: Array) -> tuple[Array, ...]:
-    x, y = operands
-    return _input_grad(p, y, dw, like=x), _forward(p, x, dw, like=y)
-
-
-def im2col_vjp(p: Problem, operands: Sequence[Array], dcolumns: Array) -> tuple[Array, ...]:
+def im2col_vjp(run: Run, x: Array, dcolumns: Array) -> tuple[Array, ...]:
     """dx = col2im(dcolumns)"""
-    return (gradient(p, Op.COL2IM, _type_for(operands[0]), dcolumns),)
+    return (run(Op.COL2IM, dcolumns, like=x),)
 
 
-def col2im_vjp(p: Problem, operands: Sequence[Array], dx: Array) -> tuple[Array, ...]:
+def col2im_vjp(run: Run, columns: Array, dx: Array) -> tuple[Array, ...]:
     """dcolumns = im2col(dx)"""
-    return (gradient(p, Op.IM2COL, _type_for(operands[0]), dx),)
+    return (run(Op.IM2COL, dx, like=columns),)
 
 
-def _type_for(operand: Array) -> Any:
-    """The type of its gradient, which is unreduced over the mesh axes where it is reduced."""
-    return jax.typeof(operand).to_ct_aval()
+def _with_rule(rule: Callable[..., tuple[Array, ...]]) -> jax.custom_vjp:
+    def backward(p: Problem, operands: Sequence[Array], ct: Array) -> tuple[Any, ...]:
+        factors, changes = p.split_operands(operands)
 
+        def run(op: Op, *arrays: Array, like: Array) -> Array:
+            # A gradient's type is unreduced over the mesh axes where its operand's is reduced.
+            return gradient(p, op, jax.typeof(like).to_ct_aval(), *arrays, *changes)
 
-def _with_rule(rule: Callable[..., Any]) -> jax.custom_vjp:
+        return *rule(run, *factors, ct), *(None for _ in changes)
+
     f = jax.custom_vjp(bind, nondiff_argnums=(0,))
-    f.defvjp(lambda p, *operands: (bind(p, *operands), operands), rule)
+    f.defvjp(lambda p, *operands: (bind(p, *operands), operands), backward)
     return f
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from jax import Array
 
 from jaxconv._spec import dtypes
-from jaxconv._spec.problem import PASSES, ROLES, Problem
+from jaxconv._spec.problem import PASSES, Problem
 
 
 def widen(p: Problem, role: str, a: Array, across_devices: bool = False) -> tuple[Problem, Array]:
@@ -27,13 +27,14 @@ def narrow(p: Problem, operands: Sequence[Array]) -> list[Array]:
     """The operands in their true types."""
     dtypes = dict(p.widened)
     return [
-        a.astype(dtypes[role]) if role in dtypes else a for role, a in zip(ROLES[p.op], operands)
+        a.astype(dtypes[role]) if role in dtypes else a
+        for role, a in zip(p.operand_roles, operands)
     ]
 
 
 def to_compute(p: Problem) -> Problem:
-    """`p` on narrowed operands. A gradient that turns out to be complete needs no extra bits."""
-    role = ROLES[p.op][-1]
+    """`p` for narrowed operands. Its result stays wide only if it is one part of a later sum."""
+    role = p.result_role
     partial = p.lanes > 0 or role in p.summed_across_devices
     final = dict(p.widened).get(role, p.dtype)
     p = p.replace(widened=frozenset(), summed_across_devices=frozenset())

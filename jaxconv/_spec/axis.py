@@ -54,12 +54,17 @@ class Axis:
         """The number of windows."""
         return (self.padded - self.span) // self.stride + 1
 
+    @property
+    def plain(self) -> bool:
+        """Whether each window is just its own pixel."""
+        return (self.kernel, self.stride, self.low, self.high) == (1, 1, 0, 0)
+
     def footprint(self, windows: int) -> int:
         """The length of padded input under adjacent windows."""
         return (windows - 1) * self.stride + self.span
 
     def fitted(self, windows: int | None = None) -> "Axis":
-        """With the high padding at which the last window ends. By default their number stays."""
+        """The axis with just enough high padding for `windows`, by default as many as it has."""
         return self.replace(high=self.footprint(windows or self.out) - self.length - self.low)
 
     def mirrored(self) -> "Axis":

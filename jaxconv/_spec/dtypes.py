@@ -33,7 +33,7 @@ def are_bytes(*dtypes: np.dtype) -> bool:
 
 
 def wider(a: np.dtype, b: np.dtype) -> np.dtype:
-    """The type to compute in for two of one kind. Unlike promotion, it never changes kind."""
+    """A type that holds the values of two types of one kind, and is of that kind too."""
     if a != b and a.itemsize == b.itemsize and kind(a) == FLOAT:
         return FLOAT32
     if a != b and are_bytes(a, b):
@@ -88,6 +88,11 @@ def widened(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if is_narrow_float(dtype) else dtype
 
 
+def floating(dtype: np.dtype) -> np.dtype:
+    """The type of a mean or an interpolation: float32 for integers and bools."""
+    return dtype if kind(dtype) >= FLOAT else FLOAT32
+
+
 def enabled(*dtypes: np.dtype) -> AbstractContextManager[Any]:
     """A context in which `dtypes` exist, for code traced after the user's `enable_x64` ended."""
     lacking = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
@@ -98,8 +103,12 @@ def is_dot_algorithm(precision: Any) -> bool:
     return isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
 
 
+def is_default_precision(precision: Any) -> bool:
+    return precision in (lax.Precision.DEFAULT, (lax.Precision.DEFAULT,) * 2)
+
+
 def precision(value: Any, unset: str = "default") -> Any:
-    """A hashable precision. The ambient default is read now, as lowering may come later."""
+    """A hashable precision. The ambient default is read now, as compiling may come later."""
     if value is None:
         value = jax.config.jax_default_matmul_precision or unset  # type: ignore[attr-defined]
     if is_dot_algorithm(value):
@@ -122,8 +131,9 @@ def precision(value: Any, unset: str = "default") -> Any:
 def precision_for(requested: Any, given: np.dtype, summed: np.dtype) -> Any:
     """The precision for products of operands of type `given`, whose sums are of type `summed`.
 
-    A dot algorithm converts whatever it gets to real floats of its own. So it applies only to real
-    floats, and only if it sums as widely. Those for `ANY_F8` would refuse our widened operands.
+    A dot algorithm converts its operands to real floats of its own. So it applies only to real
+    floats, and only if its sums are at least as wide as `summed`. An `ANY_F8` algorithm never
+    applies, since it refuses operands wider than 8 bits.
     """
     if kind(summed) < FLOAT:
         return lax.Precision.DEFAULT

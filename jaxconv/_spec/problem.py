@@ -1,8 +1,9 @@
-"""A frozen description of one operation: as it is traced, and as it is lowered."""
+"""A frozen description of one operation: as JAX traces it, and as JAX compiles it."""
 
 import dataclasses
 import enum
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from jaxconv._spec.target import Target
 
 
 class Op(enum.Enum):
-    """The five operations. Operands are in the order of the public functions."""
+    """The three passes and the two patch operations. Operands are in the public order."""
 
     FORWARD = "forward"  # (x, kernel) -> y
     INPUT_GRAD = "input gradient"  # (y, kernel) -> x
@@ -50,15 +51,19 @@ class Problem:
     algorithm: str = "auto"
     workspace: int | None = None
     exact: bool = True
-    custom_vjp: bool = False  # Whether the rules of `vjp_rules` transpose it. No plan reads this.
+    custom_vjp: bool = False  # Whether its gradients come from `vjp_rules`. No plan reads this.
+    # Whether time, the first spatial axis, holds packed sequences. A last operand, "changes", then
+    # marks the steps at which a segment starts. It is boolean, and has no gradient.
+    packed: bool = False
     # Whether the forward pass must not multiply a weight by zero padding, which matters for a NaN.
     skips_padding: bool = False
     taps_first: bool = False  # Whether columns are `(*K, *out, 1)`, not `(*out, *K, C)`.
-    # Leading axes that all arrays share, the kernel too: independent problems made by `vmap`.
+    # How many leading axes all arrays share, the kernel too. `vmap` makes these lanes.
     lanes: int = 0
-    # Roles that may arrive as float32 but hold values of a narrower type. See `widening`.
+    # The roles that may arrive as float32, each with its true, narrower type. See `widening`.
     widened: frozenset[tuple[str, np.dtype]] = frozenset()
-    summed_across_devices: frozenset[str] = frozenset()  # Those of them whose gradient is partial.
+    # The widened roles whose gradient is one device's part of a sum.
+    summed_across_devices: frozenset[str] = frozenset()
     # The type that the result ends in, where `dtype` is wider only for a sum that follows.
     final_dtype: np.dtype | None = None
 
@@ -71,14 +76,19 @@ class Problem:
 
     @property
     def operand_roles(self) -> tuple[str, ...]:
-        return ROLES[self.op][:-1]
+        return ROLES[self.op][:-1] + ("changes",) * self.packed
+
+    def split_operands(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The operands in which the result is linear, and then "changes" if there is one."""
+        count = len(ROLES[self.op]) - 1
+        return operands[:count], operands[count:]
 
     @property
     def result_role(self) -> str:
         return ROLES[self.op][-1]
 
     def shape(self, role: str, batch: Shape) -> Shape:
-        """The shape of an array in `ROLES`, without lanes."""
+        """The shape of an operand or a result, without lanes."""
         g = self.geometry
         grid = (*g.kernel, *g.out) if self.taps_first else (*g.out, *g.kernel)
         return {
@@ -86,6 +96,7 @@ class Problem:
             "y": (*batch, *g.out, self.features),
             "columns": (*batch, *grid, self.channels),
             "kernel": (*g.kernel, self.group_channels, self.features),
+            "changes": (*batch, g.size[0]),
         }[role]
 
     def batch_shape(self, first_operand: Shape) -> Shape:
@@ -119,7 +130,7 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task(Problem):
-    """A problem with what only lowering tells: its one merged batch axis, and its target."""
+    """A problem as it is compiled: with its batch axes merged into one, and with its target."""
 
     batch: int
     target: Target
@@ -131,6 +142,11 @@ class Task(Problem):
     @property
     def known_batch(self) -> int:
         return known(self.batch)
+
+    @property
+    def windows(self) -> int:
+        """The number of windows in the whole batch."""
+        return self.known_batch * self.geometry.windows
 
     def elements(self, role: str) -> int:
         return math.prod(self.shape(role, (self.known_batch,)))

@@ -8,7 +8,8 @@ from jax import Array
 from jaxconv._ops.arguments import as_array
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Window, integer
-from jaxconv._ops.pool import pool_maximum, pool_mean
+from jaxconv._ops.pool.functions import maximum, mean
+from jaxconv._ops.pool.stages import Pool
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import ceil_div
@@ -52,7 +53,7 @@ def _max_pool(rank: int) -> Callable[..., Array]:
             )
         g = _windows(input, rank, kernel_size, stride, padding, dilation)
         g = g.map(_with_partial_window) if ceil_mode else g
-        return pool_maximum(g.check(), Layout(True, rank), input)
+        return maximum(Pool(g.check()), Layout(True, rank), input)
 
     return named(function, f"max_pool{rank}d")
 
@@ -70,16 +71,16 @@ def _avg_pool(rank: int) -> Callable[..., Array]:
         """The mean of integers is float32."""
         floor = _windows(input, rank, kernel_size, stride, padding, 1)
         g = (floor.map(_with_partial_window) if ceil_mode else floor).check()
-        divisor: int | Geometry = g
+        pool = Pool(g, counted=g)
         if divisor_override is not None:
-            divisor = integer("divisor_override", divisor_override, 1)
+            pool = Pool(g, integer("divisor_override", divisor_override, 1))
         elif count_include_pad:  # The padding counts, but not the overhang of a partial window.
             padded = (
                 a.replace(size=f.padded, low=0, high=a.high - f.high)
                 for a, f in zip(g.axes, floor.axes)
             )
-            divisor = Geometry(tuple(padded))
-        return pool_mean(g, Layout(True, rank), divisor, input)
+            pool = Pool(g, counted=Geometry(tuple(padded)))
+        return mean(pool, Layout(True, rank), input)
 
     return named(function, f"avg_pool{rank}d")
 

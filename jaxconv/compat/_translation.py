@@ -80,7 +80,7 @@ def _by_a_pass(x: Array, kernel: Array, call: Call) -> Array:
     if call.batch_groups > 1:  # Each part of the batch becomes a group of channels.
         parts = x.reshape(call.batch_groups, -1, *x.shape[1:])
         x, compute = lax.collapse(jnp.moveaxis(parts, 0, -2), -2), by_parts
-    # A transposed convolution has no stride, and visits every tap for every input.
+    # A transposed convolution has no stride of its own, and wastes work on a huge kernel.
     if w.inflates and max(w.stride) == 1 and math.prod(kernel.shape[:-2]) <= math.prod(out):
         return _as_input_grad(x, kernel, w, compute)
     fields = zip(x.shape[1:-1], kernel.shape, w.stride, w.rhs_dilation, w.padding, w.lhs_dilation)
@@ -89,7 +89,7 @@ def _by_a_pass(x: Array, kernel: Array, call: Call) -> Array:
 
 
 def takes_channels(lhs: Shape, call: Call) -> bool:
-    """Symbolic channels can only be the batch of a kernel gradient."""
+    """Whether a pass can take the channels. Symbolic ones must be a kernel gradient's batch."""
     batch, channels, *_ = (lhs[axis] for axis in call.numbers.lhs_spec)
     return not is_symbolic(channels) or _is_kernel_grad(batch, call)
 
@@ -131,7 +131,7 @@ def _check_operands(x: Array, kernel: Array, groups: int, batch_groups: int) -> 
 
 
 def _as_input_grad(x: Array, kernel: Array, w: Windows, compute: Compute) -> Array:
-    """A dilated input is a transposed convolution's, for the flipped kernel."""
+    """Convolving a dilated input is a transposed convolution by the flipped kernel."""
     size, channels = kernel.shape[:-2], (kernel.shape[-1], x.shape[-1])
     kernel = jnp.flip(kernel, range(len(size))).reshape(*kernel.shape[:-1], compute.groups, -1)
     kernel = lax.collapse(kernel.swapaxes(-1, -3), -2)
@@ -147,7 +147,7 @@ def _correlation(x: Array, dy: Array, axes: Iterable[Axis], compute: Compute) ->
 
 
 def _as_kernel_grad(x: Array, kernel: Array, w: Windows, out: Shape, compute: Compute) -> Array:
-    """Windows and taps trade places, and with them stride and dilation."""
+    """The call as a kernel gradient: windows and taps trade places, as do stride and dilation."""
     axes = map(Axis, x.shape[1:-1], out, w.rhs_dilation, w.stride, [lo for lo, _ in w.padding])
     grad = _correlation(x.swapaxes(0, -1), jnp.moveaxis(kernel, -2, 0), axes, compute)
     return jnp.moveaxis(grad, -2, 0)
@@ -156,7 +156,7 @@ def _as_kernel_grad(x: Array, kernel: Array, w: Windows, out: Shape, compute: Co
 def _as_transposed_kernel_grad(
     x: Array, kernel: Array, w: Windows, out: Shape, compute: Compute
 ) -> Array:
-    """A dilated input strides over the kernel, which meets the results in reverse order."""
+    """The call as a transposed layer's kernel gradient: `kernel` is the image, and `x` is `dy`."""
     low = [(n - 1) * s - lo for n, s, (lo, _) in zip(out, w.stride, w.padding)]
     axes = map(Axis, kernel.shape[:-2], out, w.lhs_dilation, w.stride, low)
     grad = _correlation(jnp.moveaxis(kernel, -2, 0), x.swapaxes(0, -1), axes, compute)

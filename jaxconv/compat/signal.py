@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from jaxconv._ops.arguments import Compute, converted, forward_problem
 from jaxconv._ops.conv import run_pass
 from jaxconv._primitive import autodiff
+from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
 
@@ -46,7 +47,7 @@ def convolve(
     multiplies neither array by padding, so a NaN or an infinity stays in the sums that cover it.
     Integers are summed directly under every method, since a transform would round them.
     """
-    return _filter(*_arrays(in1, in2), _Call.parse(False, mode, method, precision))
+    return _filter(*_arrays(in1, in2), _Filtering.parse(False, mode, method, precision))
 
 
 def correlate(
@@ -57,7 +58,7 @@ def correlate(
     precision: PrecisionLike = None,
 ) -> Array:
     """`scipy.signal.correlate`: `convolve` with `in2` reversed and conjugated."""
-    return _filter(*_arrays(in1, in2), _Call.parse(True, mode, method, precision))
+    return _filter(*_arrays(in1, in2), _Filtering.parse(True, mode, method, precision))
 
 
 def convolve2d(
@@ -75,7 +76,9 @@ def convolve2d(
     >>> print(signal.convolve2d(jnp.array([[1, 2, 3]]), jnp.array([[1, 10]]), "same", "wrap"))
     [[31 12 23]]
     """
-    return _filter_2d(in1, in2, _Call.parse(False, mode, "direct", precision), boundary, fillvalue)
+    return _filter_2d(
+        in1, in2, _Filtering.parse(False, mode, "direct", precision), boundary, fillvalue
+    )
 
 
 def correlate2d(
@@ -91,11 +94,11 @@ def correlate2d(
     Its `"same"` starts one position later along an even axis of `in2`. And where `in2` is the
     larger, its `"valid"` conjugates `in1` instead.
     """
-    call = _Call.parse(True, mode, "direct", precision)._replace(late=True)
+    call = _Filtering.parse(True, mode, "direct", precision)._replace(late=True)
     return _filter_2d(in1, in2, call, boundary, fillvalue)
 
 
-class _Call(NamedTuple):
+class _Filtering(NamedTuple):
     correlates: bool
     mode: str
     method: str
@@ -104,7 +107,7 @@ class _Call(NamedTuple):
     late: bool = False  # Which of an even kernel's two centres "same" takes.
 
     @classmethod
-    def parse(cls, correlates: bool, mode: Any, method: Any, precision: Any) -> "_Call":
+    def parse(cls, correlates: bool, mode: Any, method: Any, precision: Any) -> "_Filtering":
         _check_name("mode", mode, ("full", "same", "valid"))
         _check_name("method", method, ("auto", "direct", "fft"))
         return cls(correlates, mode, method, dtypes.precision(precision, unset="highest"))
@@ -149,7 +152,7 @@ def _arrays(in1: Any, in2: Any) -> tuple[Array, Array]:
     return a, b
 
 
-def _filter_2d(in1: Any, in2: Any, call: _Call, boundary: Any, fillvalue: Any) -> Array:
+def _filter_2d(in1: Any, in2: Any, call: _Filtering, boundary: Any, fillvalue: Any) -> Array:
     a, b = _arrays(in1, in2)
     dtype = jnp.result_type(a, b)
     if a.ndim != 2:
@@ -183,7 +186,7 @@ def _fill(value: Any, dtype: np.dtype) -> Any:
 
 @functools.partial(jax.jit, static_argnums=2)
 @autodiff.with_casts
-def _filter(a: Array, b: Array, call: _Call, fill: Array | None = None) -> Array:
+def _filter(a: Array, b: Array, call: _Filtering, fill: Array | None = None) -> Array:
     dtype = jnp.result_type(a, b)
     a, b = a.astype(dtype), b.astype(dtype)
     if call.correlates:
@@ -196,7 +199,8 @@ def _filter(a: Array, b: Array, call: _Call, fill: Array | None = None) -> Array
         a, b = b, a  # Convolution commutes, and its time follows the number of taps.
     padding = [(k - 1 - r.start, r.stop - n) for n, k, r in zip(a.shape, b.shape, part)]
     if fill is not None:
-        a, padding = lax.pad(a, fill, [(*pair, 0) for pair in padding]), [(0, 0)] * a.ndim
+        a = lax.pad(gathered(a, range(a.ndim)), fill, [(*pair, 0) for pair in padding])
+        padding = [(0, 0)] * a.ndim
     x, kernel = a[..., None], jnp.flip(b)[..., None, None]
     compute = Compute.parse(1, call.precision, None, algorithm, None, True, False)
     p, axes = forward_problem(

@@ -66,7 +66,7 @@ def _add_bias(y: Array, bias: Array | None, rank: int) -> Array:
         raise ValueError(f"bias must have shape ({y.shape[-rank - 1]},), got {bias.shape}.")
     bias = as_array("bias", bias).reshape(*[1] * (y.ndim - rank - 1), -1, *[1] * rank)
     if dtypes.is_narrow_float(dtype := jnp.result_type(y, bias)):
-        # The same values, but the bias's gradient is then summed in float32.
+        # Widening changes no value, but the bias's gradient is then summed in float32.
         return (y.astype("float32") + bias.astype("float32")).astype(dtype)
     return y + bias
 
@@ -135,7 +135,7 @@ def _conv_transpose(rank: int) -> Callable[..., Array]:
         extents = spans(weight.shape[2:], window["dilation"])
         axes = zip(input.shape[-rank:], window["stride"], extents, window["padding"])
         size = [(n - 1) * s + span - sum(pair) for n, s, span, pair in axes]
-        if min(size) == 0:  # Ours refuses to crop everything, unless the size is named.
+        if min(size) == 0:  # `conv_transpose` refuses an empty result unless its size is named.
             window["output_shape"] = size
         y = conv_transpose(
             input,
@@ -200,10 +200,8 @@ def fold(
     Planning.parse(algorithm, workspace, exact)
     rank = _rank(2, output_size, kernel_size, dilation, padding, stride)
     check_ndim("input", input, 2, 3)
-    size, kernel = (
-        ints("output_size", output_size, rank, 1),
-        ints("kernel_size", kernel_size, rank, 1),
-    )
+    size = ints("output_size", output_size, rank, 1)
+    kernel = ints("kernel_size", kernel_size, rank, 1)
     window = window_options(rank, stride, padding, dilation)
     grid = Window.parse(kernel, **window, padding_mode="zeros").over(size).out
     if input.shape[-1] != math.prod(grid):

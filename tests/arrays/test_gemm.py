@@ -10,6 +10,7 @@ from tests.helpers import assert_close, random, shaped
 MIXES = [("uint8", "int8"), ("int8", "uint8"), ("uint8", "uint8"), ("int8", "int8")]
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("algorithm", "first", "second"),
     [("im2col", *mix) for mix in MIXES]

@@ -22,6 +22,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("entrance", ["compat", "swap", "swap of the gradient"])
 @pytest.mark.parametrize(("layout", "x", "kernel", "ours"), CASES)
 def test_symbolic_sizes(rng, entrance, layout, x, kernel, ours):

@@ -64,6 +64,7 @@ def test_signatures(name):
     ]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("seed", range(28))
 def test_conv_general_dilated(seed):
     rng = np.random.default_rng(seed)
@@ -85,6 +86,7 @@ def test_conv_general_dilated(seed):
     )
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("seed", range(10))
 def test_conv_transpose(seed):
     rng = np.random.default_rng(seed)
@@ -105,6 +107,7 @@ def test_conv_transpose(seed):
     )
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("seed", range(8))
 def test_patches_and_local(seed):
     rng = np.random.default_rng(seed)
@@ -144,6 +147,7 @@ def test_the_two_short_forms(rng):
     assert "HIGHEST" in lowered.as_text()
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("padding", ["valid", "same", "SAME_LOWER", "SAME", "VALID"])
 def test_named_transposed_padding_at_stride_1(rng, padding):
     operands = random(rng, (2, 6, 7, 3)), random(rng, (4, 3, 3, 2))
@@ -166,6 +170,7 @@ def test_options_may_be_any_iterable(rng):
     assert_close(calls(ours), calls(lax))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("weak", [(True, True), (True, False), (False, True)])
 def test_weak_types(weak):
     def types(module):

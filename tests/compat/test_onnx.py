@@ -90,6 +90,7 @@ def test_all_cases_are_found():
     assert len(CASES) >= 60 and {case.op for case in CASES} == set(OPS)
 
 
+@pytest.mark.sample(7)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_node(case):
     run = {

@@ -43,12 +43,14 @@ def path():
     return classify.locate(classify.MODEL, "model.safetensors")
 
 
+@pytest.mark.sweep
 def test_logits_match_pytorch(path, optimized):
     weights, x = load_file(path), classify.preprocess(Image.fromarray(skimage.data.coffee()))
     expected = torch_resnet18(weights)(torch.tensor(x)).detach().numpy()
     np.testing.assert_allclose(classify.resnet18(weights, x), expected, rtol=0, atol=1e-3)
 
 
+@pytest.mark.sweep
 def test_names_the_cat(capsys, optimized):
     classify.main([])
     assert "cat" in capsys.readouterr().out.splitlines()[0]

@@ -27,6 +27,7 @@ def layer(module, stride, padding, inflation, dilation, groups, **options):
     return lambda x, w: module.conv_general_dilated(x, w, *window, **options)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("case", LAYERS)
 def test_against_a_loop_over_the_dilated_input(rng, case):
     size, kernel, stride, padding, inflation, dilation, groups = case

@@ -28,6 +28,7 @@ def check(rng, name, shapes, dtype, *calls):
         assert_close(result, np.asarray(expected).astype(dtype), dtype=dtype)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", ["convolve", "correlate"])
 @pytest.mark.parametrize(
     ("shapes", "dtype", "method"),
@@ -47,6 +48,7 @@ def test_any_rank(rng, strict, name, shapes, dtype, method):
     check(rng, name, shapes, dtype, *((mode, method) for mode in MODES))
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", ["convolve2d", "correlate2d"])
 @pytest.mark.parametrize("boundary", [("fill",), ("fill", -3), ("wrap",), ("symm",)])
 @pytest.mark.parametrize(
@@ -95,6 +97,7 @@ def test_large_inputs_are_never_summed_directly(x64, shapes, dtype):
         assert transforms(signal.correlate, shapes, dtype=dtype)
 
 
+@pytest.mark.sample(11)
 @pytest.mark.parametrize("seed", range(20))
 def test_it_transforms_where_scipy_does(seed):
     rng = np.random.default_rng(seed)
@@ -122,6 +125,7 @@ def by_loop(a, b):
     return y
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("seed", range(36))
 def test_nans_infinities_and_thirty_orders_of_magnitude(seed):
     rng = np.random.default_rng(seed)
@@ -170,6 +174,7 @@ def test_each_of_many_filters_keeps_its_infinities_from_the_padding(rng):
         np.testing.assert_allclose(actual, [np.convolve(x, f) for f in filters], rtol=1e-5)
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "float32", "complex64"])
 @pytest.mark.parametrize("options", [("full", "fill"), ("valid", "fill"), ("same", "wrap")])
 def test_fill_values_are_taken_or_refused_as_in_scipy(dtype, options):

@@ -98,6 +98,8 @@ def grads(f):
     return jax.value_and_grad(lambda x, w: jnp.sin(f(x, w)).sum(), (0, 1))
 
 
+@pytest.mark.by_version
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.parametrize("name", NESTED)
 def test_nested(operands, name, staged):
@@ -120,6 +122,7 @@ def enabled(flag):
         jax.config.update(flag, before)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.parametrize(
     ("flag", "name"),
@@ -172,6 +175,7 @@ def saved(f, *operands):
 POLICIES = jax.checkpoint_policies
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "policy",
     [
@@ -212,6 +216,7 @@ def test_a_policy_may_offload_convolutions(operands):
     assert_same_without_xla(grads(layer), grads(swapped), *operands)
 
 
+@pytest.mark.sweep
 def test_debugging_aids(operands):
     x, w = operands
     with jax.debug_nans():
@@ -224,6 +229,7 @@ def test_debugging_aids(operands):
     assert "conv_general_dilated" in error.get()
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", ["jit", "scan", "checkpoint", "custom_vjp", "custom_jvp"])
 def test_no_tracer_leaks(operands, name):
     swapped = swap(NESTED[name])
@@ -253,6 +259,7 @@ def test_precision_and_weak_types_are_kept(operands):
         assert swap(g)(weak, weak).weak_type
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("algorithm", ["TF32_TF32_F32", "BF16_BF16_F32"])
 def test_a_default_dot_algorithm_is_ignored_as_by_lax(operands, algorithm):
     with jax.default_matmul_precision(algorithm):
@@ -308,6 +315,7 @@ def test_around_a_gradient(rng):
     )
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("manual", [False, True])
 @pytest.mark.parametrize("staged", [False, True])
 def test_on_a_mesh(operands, manual, staged):

@@ -53,6 +53,7 @@ def nnx_model(nnx):
     )
 
 
+@pytest.mark.sweep
 def test_nnx_keeps_batch_statistics(rng, nnx):
     x, model = random(rng, (2, 7, 8, 3)), nnx.jit(lambda: nnx_model(nnx))()
 
@@ -72,6 +73,7 @@ def test_nnx_keeps_batch_statistics(rng, nnx):
     assert_close(nnx.state(model, nnx.BatchStat), nnx.state(other, nnx.BatchStat))
 
 
+@pytest.mark.sweep
 def test_equinox(rng):
     first, second = jax.random.split(jax.random.key(0))
     model = eqx.nn.Sequential(
@@ -130,6 +132,7 @@ def batches(rng):
     return random(rng, (3, 2, 7, 8, 3))
 
 
+@pytest.mark.sweep
 def test_linen_trains_alike(batches):
     model = nn.Sequential([Linen(), nn.Dropout(0.5, deterministic=False)])
     variables = jax.jit(model.init)(jax.random.key(0), batches[0])
@@ -157,6 +160,7 @@ def test_a_swapped_method_of_a_linen_module(batches):
     assert_same_without_xla(plain, functools.partial(Swapped().apply, variables), batches[0])
 
 
+@pytest.mark.sweep
 def test_haiku_trains_alike(batches):
     @hk.transform_with_state
     def model(x):
@@ -173,6 +177,7 @@ def test_haiku_trains_alike(batches):
     assert_trains_alike(loss, params, (statistics, jax.random.key(1)), batches)
 
 
+@pytest.mark.sweep
 def test_keras_trains_alike(batches):
     layers = [keras.layers.SeparableConv2D(6, (3, 2), 2), keras.layers.BatchNormalization()]
     layers += [keras.layers.Dropout(0.5), keras.layers.Conv2DTranspose(2, (4, 3), 2)]
@@ -187,6 +192,7 @@ def test_keras_trains_alike(batches):
     assert_trains_alike(loss, *([v.value for v in each] for each in variables), batches)
 
 
+@pytest.mark.sweep
 def test_a_swapped_equinox_model_trains_as_the_model(batches):
     conv = eqx.nn.Conv2d(2, 4, (3, 2), key=jax.random.key(0))
     model = eqx.nn.Sequential([conv, eqx.nn.Lambda(jnp.tanh)])
@@ -251,6 +257,7 @@ NNX_LOSSES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", NNX_LOSSES)
 def test_shared_and_tied_nnx_state_trains_alike(nnx, batches, name):
     def trained(loss):
@@ -320,6 +327,7 @@ def test_nnx_objects_from_outside_a_transformation_may_be_read(nnx, batches):
         jax.jit(swap(student))(x)
 
 
+@pytest.mark.sweep
 def test_a_swapped_nnx_model_as_an_argument(nnx, batches):
     model, other = tangled_class(nnx)(), tangled_class(nnx)()
     swapped = swap(model)

@@ -51,6 +51,7 @@ def scatters(f, x):
     return "stablehlo.select_and_scatter" in text
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", POOLS)
 def test_the_same_gradient_with_no_scatter(rng, name):
     def loss(x):

@@ -194,6 +194,8 @@ def keras_loop(one_line, batches, path):
     return plain.get_weights(), model.predict(x, verbose=0), loaded.predict(x, verbose=0)
 
 
+@pytest.mark.by_version
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "loop", [linen_loop, nnx_loop, equinox_loop, equinox_loop_by_its_loss, haiku_loop, keras_loop]
 )

@@ -75,6 +75,7 @@ class Tree(Plain):
     training: bool = dataclasses.field(default=True, metadata={"static": True})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [Plain, Tree])
 def test_a_model_keeps_its_attributes(operands, kind):
     x, w = operands
@@ -102,6 +103,7 @@ def paths(tree):
     return [path for path, _ in jax.tree.leaves_with_path(tree)]
 
 
+@pytest.mark.sweep
 def test_an_equinox_model_comes_back_after_an_update(operands):
     x, model = operands[0][0], eqx.nn.Sequential([eqx.nn.Conv1d(3, 2, 2, key=KEY(0))])
     swapped = swap(model)
@@ -173,6 +175,7 @@ class Autoencoder(nn.Module):
         return self.up(self.encode(x))
 
 
+@pytest.mark.sweep
 def test_a_linen_module(operands):
     x, model = operands[0], Autoencoder()
     swapped, variables = swap(model), model.init(KEY(0), x)
@@ -229,6 +232,7 @@ def test_flax_is_not_called_unless_its_objects_appear(monkeypatch, operands):
     assert len(swap(layer).explain(*operands).convolutions) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["jit", "scan", "custom_vjp"])
 def test_without_jit(operands, name):
     expected = grads(NESTED[name])(*operands)

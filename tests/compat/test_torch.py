@@ -36,6 +36,7 @@ def ints(rng, low, high, rank):
     return pick(rng, [values, values, values[0]])
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("seed", range(9))
 def test_conv(compare, seed):
@@ -51,6 +52,7 @@ def test_conv(compare, seed):
     compare(f"conv{rank}d", operands, stride, padding, ints(rng, 1, 2, rank), groups)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("seed", range(9))
 def test_conv_transpose(compare, seed):
     rng, rank = np.random.default_rng(seed), seed % 3 + 1
@@ -92,6 +94,7 @@ def test_output_padding_may_reach_the_dilation(compare, rng):
     assert compare("conv_transpose1d", operands, None, 1, 0, 2, 1, 3).shape == (1, 3, 10)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("seed", range(4))
 def test_unfold_and_fold(compare, seed):
     rng = np.random.default_rng(seed)
@@ -133,11 +136,13 @@ def test_errors(message):
         ERRORS[message]()
 
 
+@pytest.mark.sweep
 def test_importing_needs_no_other_library():
     code = "import sys, jaxconv.compat.torch; assert not {'torch', 'flax'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("seed", range(12))
 def test_pools(compare, seed):
     rng, rank = np.random.default_rng(seed), seed % 3 + 1

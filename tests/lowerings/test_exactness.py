@@ -64,6 +64,7 @@ LAYERS += [
 ]
 
 
+@pytest.mark.sample(9)
 @pytest.mark.parametrize(("algorithm", "w", "channels", "features", "groups"), LAYERS)
 def test_what_a_sum_does_not_cover_cannot_change_it(rng, algorithm, w, channels, features, groups):
     x, dy = random(rng, (3, *w.size, channels)), random(rng, (3, *w.out, features))
@@ -139,6 +140,7 @@ def test_a_causal_layer_never_reads_the_future(rng):
         assert_same_bits(step(np.where(past, x, future), kernel, dy)[0], y, past)
 
 
+@pytest.mark.sweep
 def test_a_masked_kernel_gives_masked_pixels_no_gradient(rng):
     x, kernel = random(rng, (4, 32, 32, 64)), random(rng, (3, 3, 64, 64))
     kernel.reshape(9, -1)[4:] = 0
@@ -182,6 +184,7 @@ ENTRANCES = {
 }
 
 
+@pytest.mark.sample(3)
 @on_cpu
 @pytest.mark.parametrize("name", ENTRANCES)
 def test_only_exact_false_or_its_name_allows_winograd(name):
@@ -210,6 +213,8 @@ def test_autotune_tries_winograd_only_where_it_is_allowed(monkeypatch, options, 
         assert ("winograd" in step.seconds) == tried
 
 
+@pytest.mark.by_version
+@pytest.mark.sample(1)
 @on_cpu
 @pytest.mark.parametrize("seed", range(6))
 def test_a_nan_spreads_no_further_where_auto_picks_xla(optimized, seed):

@@ -42,6 +42,7 @@ def three_passes(case, x, kernel, dy, **options):
     return run(case.image(x), case.kernel(kernel), case.image(dy))
 
 
+@pytest.mark.sample(10)
 @pytest.mark.parametrize("rank", [1, 2, 3, 4])
 @pytest.mark.parametrize("algorithm", ["auto", *LOWERINGS])
 @settings(max_examples=2)
@@ -58,6 +59,7 @@ def test_values_and_gradients(algorithm, rank, seed):
         assert_close(actual, case.passes(with_gradients(by_lax)(x, kernel, dy)))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("platform", "algorithm"), [("tpu", "auto"), *(("gpu", name) for name in ["auto", *LOWERINGS])]
 )
@@ -72,6 +74,7 @@ def test_the_accelerators_forms(platform, algorithm, seed):
     assert_close(actual, case.passes(expected))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("workspace", [900, 2**30])
 @pytest.mark.parametrize("groups", [1, 3])
 @pytest.mark.parametrize("algorithm", ["im2col", "planar"])
@@ -88,6 +91,7 @@ def test_few_features_at_unit_stride(rng, algorithm, groups, workspace):
 DTYPES = ["float16", "bfloat16", "float64", "complex64", "int8"]
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("algorithm", "dtype"),
     [(a, d) for a in LOWERINGS for d in DTYPES if LOWERINGS[a].exact or d != "int8"],
@@ -114,6 +118,7 @@ def test_adjoint_identity(x64, seed):
     np.testing.assert_allclose((dk * case.kernel(kernel)).sum(), form, rtol=1e-10)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("algorithm", ["im2col", "depthwise", "grouped"])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_kernels_with_too_many_taps_to_unroll(rng, algorithm, stride):

@@ -51,6 +51,8 @@ def test_every_lowering_takes_part_with_default_settings(optimized):
     assert not jax.config.values["jax_disable_most_optimizations"]
 
 
+@pytest.mark.by_version
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(("lowering", "size", "kernel", "window", "options", "dtype"), CASES)
 def test_against_float64(rng, optimized, lowering, size, kernel, window, options, dtype):
     """On inputs with a mean, as after a ReLU."""

@@ -56,6 +56,7 @@ def problem(rng, rank, groups=2, offset_groups=3, dtype="float32", batch=2):
     )
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("rank", "groups", "offset_groups", "workspace", "custom_vjp"),
     [(1, 1, 2, 1000, True), (2, 2, 3, 2000, True), (2, 2, 1, 4000, False), (3, 1, 1, None, True)],
@@ -78,6 +79,7 @@ def test_values_and_finite_differences(
         )
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
 def test_zero_offsets_give_conv(rng, dtype):
     x, kernel = random(rng, (2, 3, 4, 6, 7), dtype), random(rng, (6, 2, 2, 3), dtype)
@@ -101,6 +103,7 @@ def test_wild_offsets_read_nothing(rng):
     assert np.argwhere(np.isnan(y).any(-1)).tolist() == [[1, 2, 3]]
 
 
+@pytest.mark.sweep
 def test_vmap_empty_batch_and_meshes(rng):
     (x, kernel, offsets, mask), f = problem(rng, 1, batch=4)
     f = functools.partial(f, workspace=2000)
@@ -118,6 +121,7 @@ def test_vmap_empty_batch_and_meshes(rng):
             assert_close(grads(g)(*arrays), expected)
 
 
+@pytest.mark.sweep
 @on_cpu
 def test_memory_is_bounded_backward_too():
     step = with_gradients(functools.partial(deform_conv, padding=2))
@@ -153,6 +157,7 @@ def test_overlapping_blocks_count_each_sample_once(rng):
     np.testing.assert_array_equal(step(x, kernel, offsets, dy * np.inf)[2], np.inf)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("case", node_cases("DeformConv"), ids=lambda case: case.name)
 def test_onnx(case):
     x, kernel, offsets, bias, mask = (*case.inputs, None, None)[:5]

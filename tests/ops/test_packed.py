@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxconv import causal_conv_step, causal_conv_transpose_step
+from jaxconv import causal_conv_step, causal_conv_transpose_step, explain
+from jaxconv._lowerings.registry import LOWERINGS
+from jaxconv._planner.plan import Plan
 from tests import reference
 from tests.cases import pick
 from tests.helpers import (
@@ -17,6 +19,7 @@ from tests.helpers import (
     assert_same_bits,
     compiled_text,
     cpu_mesh,
+    on_cpu,
     planned_for,
     random,
     with_gradients,
@@ -53,6 +56,7 @@ def expected(x, kernel, dy, ids=IDS, dilation=1):
     return by_segment(x, kernel, dy, ids, w, x.shape[-1] // kernel.shape[-2])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("seed", range(14))
 def test_random_chunks_and_segments(strict, seed):
     rng = np.random.default_rng(seed)
@@ -78,6 +82,7 @@ def test_random_chunks_and_segments(strict, seed):
     assert_close(actual, case.passes(by_segment(x, kernel, dy, ids, case.windows, groups)))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("kind", "algorithm"),
     [("depthwise", "auto"), ("depthwise", "fft"), ("dense", "auto"), ("dense", "winograd")],
@@ -151,6 +156,7 @@ def test_every_step_takes_every_state(rng):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("groups", [1, 48])
 def test_many_taps_and_blocks(rng, platform, groups):
@@ -161,6 +167,7 @@ def test_many_taps_and_blocks(rng, platform, groups):
     assert_close(actual, expected(x, kernel, dy, ids, 2))
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("kind", KERNELS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "complex64", "int8"])
 def test_dtypes(rng, strict, kind, dtype):
@@ -172,6 +179,7 @@ def test_dtypes(rng, strict, kind, dtype):
         assert_close(with_gradients(packed)(x, kernel, dy), expected(x, kernel, dy), dtype=dtype)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", KERNELS)
 def test_per_example_gradients_and_second_derivatives(rng, kind):
     x, kernel, dy = operands(rng, kind)
@@ -188,6 +196,7 @@ def test_per_example_gradients_and_second_derivatives(rng, kind):
     assert_close(pull_back(kernel2), expected(x, kernel2, dy)[0])
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", KERNELS)
 @pytest.mark.parametrize("how", ["Auto", "Explicit", "shard_map"])
 def test_a_sharded_batch(rng, kind, how):
@@ -207,6 +216,71 @@ def test_a_sharded_batch(rng, kind, how):
         arrays = jax.device_put((x, kernel, dy, IDS), (split, jax.P(), split, split))
         assert "all-gather" not in compiled_text(step, *arrays)
         assert_close(jax.jit(step)(*arrays), expected(x, kernel, dy))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("kind", KERNELS)
+def test_explain_shows_the_plans_that_run(rng, monkeypatch, kind, platform):
+    x, kernel, dy = operands(rng, kind)
+    ran, run = {}, Plan.run
+    monkeypatch.setattr(
+        Plan, "run", lambda plan, *a: ran.update({plan.task.op.value: plan}) or run(plan, *a)
+    )
+    with planned_for(platform):
+        with_gradients(P(packed, dilation=2)).lower(x, kernel, dy)
+    options = {"groups": 6 // kernel.shape[1], "dilation": 2, "platform": platform}
+    steps = explain(x, kernel, segment_ids=IDS, **options).steps
+    assert len(ran) == len(steps) == 3
+    for step in steps:
+        plan = ran[step.name]
+        assert (step.lowering, step.rewrites) == (
+            plan.lowering,
+            tuple(r.name for r in plan.rewrites),
+        )
+        assert ("packed windows" in step.rewrites) == (step.lowering != "depthwise")
+    with pytest.raises(ValueError, match="neither transposed=True nor a padding_mode"):
+        explain(x, kernel, segment_ids=IDS, padding_mode="reflect")
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "algorithm", ["autotune", *sorted(LOWERINGS.keys() - {"reshape", "winograd"})]
+)
+def test_video_by_any_lowering(rng, algorithm, platform):
+    """The first taps read only padding, and each frame has its own blocks."""
+    w = reference.Windows((5, 4), (4, 2), (1, 1), (2, 1), ((6, 0), (0, 1)), ("zeros",) * 2)
+    x, kernel, dy = (random(rng, s) for s in [(2, 5, 4, 3), (4, 2, 1, 6), (2, 5, 4, 6)])
+    ids = np.array([[0, 1, 1, 1, 1], [2, 2, 2, 2, 2]])
+    with planned_for(platform):
+        f = P(packed, ids=ids, dilation=2, algorithm=algorithm, workspace=600)
+        assert_close(with_gradients(f)(x, kernel, dy), by_segment(x, kernel, dy, ids, w, 3))
+
+
+@on_cpu
+def test_slices_of_a_packed_batch(rng, monkeypatch):
+    x, kernel, dy = (random(rng, s) for s in [(2, 11, 3), (3, 1, 9), (2, 11, 9)])
+    monkeypatch.setattr("jaxconv._planner.arrange.fits", lambda plan: plan.innermost.batch == 1)
+    monkeypatch.setattr(Plan, "copies", property(lambda plan: plan.innermost.batch))
+    steps = explain(x, kernel, groups=3, segment_ids=IDS, algorithm="depthwise").steps
+    assert "batch slices" in steps[0].rewrites
+    actual = with_gradients(P(packed, algorithm="depthwise"))(x, kernel, dy)
+    assert_close(actual, expected(x, kernel, dy))
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("mapped", [(0,), (1,), (2,), (0, 2), (1, 2), (0, 1, 2)])
+def test_vmap_over_any_operands(rng, mapped):
+    lanes = [(*operands(rng, "dense")[:2], ids) for ids in (IDS, IDS[::-1], IDS // 2)]
+    lanes = [[a if i in mapped else lanes[0][i] for i, a in enumerate(lane)] for lane in lanes]
+    arrays = [np.stack(each) if i in mapped else each[0] for i, each in enumerate(zip(*lanes))]
+    f, dy = (
+        jax.vmap(packed, [0 if i in mapped else None for i in range(3)]),
+        random(rng, (3, 2, 11, 6)),
+    )
+    actual = with_gradients(lambda *a: f(*a, arrays[2]))(*arrays[:2], dy)
+    y, *grads = map(np.stack, zip(*(expected(x, k, d, ids) for (x, k, ids), d in zip(lanes, dy))))
+    assert_close(actual, [y, *(g if i in mapped else g.sum(0) for i, g in enumerate(grads))])
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from tests.helpers import assert_close, planned_for, random, with_gradients
 pytestmark = pytest.mark.usefixtures("strict")
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("rank", [1, 2, 3, 4])
 @settings(max_examples=4)
 @given(seed=seeds)
@@ -41,6 +42,7 @@ def test_values_gradients_and_adjoint_identity(rank, seed):
     assert abs(left.sum() - right.sum()) <= 1e-6 * np.abs(left).sum()
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
 @pytest.mark.parametrize(
     "axes",  # size, kernel, stride, dilation, padding
@@ -78,6 +80,7 @@ def test_mean_inverts_im2col_and_fill_replaces_zeros(seed):
     assert_close(image, case.image(x * covered))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "float16", "bfloat16", "complex64"])
 def test_any_dtype(rng, dtype, layout):

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from jax import lax
 from jax.experimental import jet
 
 from jaxconv import avg_pool, max_pool
+from jaxconv._spec.target import Target
 from tests import reference
-from tests.cases import Case, pick, seeds
+from tests.cases import Case, pick
 from tests.helpers import (
     assert_close,
     cpu_mesh,
@@ -80,9 +80,9 @@ def check(rng, case, channels, dtype="float32"):
     assert_close(means, list(map(case.image, mean_by_loop(*wide, w, count_padding))), dtype=dtype)
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-@settings(max_examples=10)
-@given(seed=seeds)
+@pytest.mark.parametrize("seed", range(14))
 def test_values_and_derivatives(platform, seed):
     rng = np.random.default_rng(seed)
     case = Case.draw(rng, pick(rng, [1, 1, 2, 2, 3]))
@@ -91,6 +91,7 @@ def test_values_and_derivatives(platform, seed):
         check(rng, case, pick(rng, [1, 3, 9, 9]), dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("size", "kernel", "stride", "channels"),
     [((400,), (150,), (1,), 2), ((15, 14), (12, 11), (2, 3), 8), ((300,), (2,), (80,), 1)],
@@ -102,6 +103,76 @@ def test_windows_and_strides_too_large_to_unroll(rng, size, kernel, stride, chan
     check(rng, Case(w, (2,), options), channels)
 
 
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("channels", [1, 3, 8])
+@pytest.mark.parametrize(
+    "w",
+    [
+        Windows((13, 22), (6, 18), (1, 1), (1, 1), ((2, 3), (19, 9)), ("zeros",) * 2),
+        Windows((15, 14), (8, 6), (1, 2), (2, 1), ((-1, 8), (3, 2)), ("zeros", "reflect")),
+        Windows(
+            (6, 7, 9), (4, 3, 5), (1, 1, 1), (1, 1, 2), ((2, 1), (1, 1), (4, -1)), ("zeros",) * 3
+        ),
+        Windows((9, 8), (5, 4), (1, 1), (7, 5), ((14, 14), (8, 7)), ("zeros",) * 2),
+    ],
+)
+def test_a_large_window_goes_one_axis_at_a_time(rng, platform, channels, w):
+    options = {"stride": w.stride, "padding": w.padding, "dilation": w.dilation}
+    case = Case(w, (2,), options | {"padding_mode": w.modes, "layout": "channels_last"})
+    with planned_for(platform):
+        check(rng, case, channels, pick(rng, ["float32", "bfloat16"]))
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+def test_a_window_costs_the_sum_of_its_sides(platform, layout):
+    def cost(kernel):
+        """The operations in a step's program, where a `reduce_window` counts as its taps."""
+        x = shaped(2, 40, 40, 40)
+        step = with_gradients(
+            P(max_pool, kernel_size=kernel, stride=1, padding="SAME", layout=layout)
+        )
+        text = step.trace(x, x).lower(lowering_platforms=(platform,)).as_text()
+        assert "stablehlo.while" not in text
+        windows = re.findall(r"window_dimensions = array<i64: ([\d, ]+)>", text)
+        return text.count("\n") + sum(np.prod(list(map(int, w.split(",")))) for w in windows)
+
+    assert cost((13, 14)) <= 1.5 * (cost((13, 1)) + cost((1, 14)))
+
+
+@pytest.mark.sample(1)
+@on_cpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_slices_of_the_batch_and_of_the_channels(rng, monkeypatch, dtype):
+    monkeypatch.setattr(Target, "workspace", (1, 2 * 13 * 10 * 7 * 4))
+    monkeypatch.setattr("jaxconv._ops.pool.stages.MIB", 13 * 10 * 4 // 6)
+    w = Windows((9, 10), (5, 4), (1, 1), (1, 1), ((2, 2), (0, 0)), ("zeros",) * 2)
+    options = {"stride": 1, "padding": w.padding, "layout": "channels_last"}
+    check(rng, Case(w, (6,), options), 7, dtype)
+
+
+@on_cpu
+@pytest.mark.by_version
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("pool", [max_pool, avg_pool])
+@pytest.mark.parametrize(("kernel", "stride"), [((2, 2), 2), ((3, 2), 2), ((6, 5), 1)])
+@pytest.mark.parametrize("spec", [jax.P(None, "a"), jax.P(None, None, None, "a")])
+def test_split_rows_and_channels_stay_split(rng, pool, kernel, stride, spec):
+    step = with_gradients(P(pool, kernel_size=kernel, stride=stride, padding="SAME"))
+    x, dy = random(rng, (2, 24, 10, 16)), random(rng, (2, 24 // stride, 10 // stride, 16))
+    expected = step(x, dy)
+    with jax.set_mesh(cpu_mesh({"a": 2})):
+        arrays = jax.device_put((x, dy), spec)
+        compiled = step.lower(*arrays).compile()
+        actual = compiled(*arrays)
+    assert "all-gather" not in compiled.as_text()
+    assert [jax.typeof(a).sharding for a in actual] == [jax.typeof(a).sharding for a in arrays]
+    assert_close(actual, expected)
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("channels", [2, 32])
 def test_as_lax_with_no_scatter_at_any_order(rng, optimized, channels):
     def by_lax(x):
@@ -130,6 +201,7 @@ def test_an_accelerator_gets_no_scatter_and_no_gather(platform):
     assert not re.search(r"stablehlo.(select_and_scatter|scatter|gather|while)", text)
 
 
+@pytest.mark.sample(7)
 @every_plan
 @pytest.mark.parametrize("channels", [1, 8])
 @pytest.mark.parametrize(
@@ -160,6 +232,8 @@ def test_a_nan_wins_and_padding_never_does(optimized, platform, channels, x, opt
         )
 
 
+@pytest.mark.by_version
+@pytest.mark.sample(3)
 @every_plan
 @pytest.mark.parametrize(
     ("shape", "kernel", "stride", "dtype"),
@@ -203,6 +277,7 @@ def test_other_dtypes(rng, strict, dtype, channels):
         assert_close(avg_pool(x, (2,), padding=[(1, 0)], count_padding=False), expected)
 
 
+@pytest.mark.sample(1)
 @every_plan
 def test_narrow_floats_are_summed_wide(platform):
     x, peak = jnp.full((1000, 1), 300, "float16"), jnp.zeros((999, 1), "bfloat16").at[499].set(1)
@@ -217,6 +292,7 @@ def test_narrow_floats_are_summed_wide(platform):
         assert gradient(max_pool, **edge)[0, 0] == gradient(avg_pool, **edge)[0, 0] == 1000
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("pool", [max_pool, avg_pool])
 def test_transformations(rng, pool):
     f, x, dx = P(pool, **OVERLAPPING), *random(rng, (2, 3, 5, 4, 2))
@@ -231,6 +307,7 @@ def test_transformations(rng, pool):
     assert_close(jax.export.export(jax.jit(gradient))(shaped(batch, 5, 4, 2)).call(x), gradient(x))
 
 
+@pytest.mark.sample(1)
 @on_cpu
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
@@ -249,6 +326,7 @@ def test_a_sharded_batch_stays_sharded(rng, axis_type, layout):
         assert_close(step(x), expected)
 
 
+@pytest.mark.sample(1)
 @on_cpu
 @pytest.mark.parametrize("pool", [max_pool, avg_pool])
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ def expected(x, kernel, x_zero, kernel_zero, w, groups=1):
     return reference.passes(x, kernel, dy, w, groups)[0]
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("seed", range(20))
 def test_against_the_loop(strict, seed):
     rng = np.random.default_rng(seed)

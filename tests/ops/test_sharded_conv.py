@@ -45,6 +45,7 @@ CASES = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", CASES)
 def test_equals_one_device(rng, name):
     sizes, spec, w = CASES[name]
@@ -103,6 +104,7 @@ def test_bytes_exchanged_follow_the_documented_formula():
     assert moved("all-reduce") == 4 * 5 * 4 * 8 * 8
 
 
+@pytest.mark.sweep
 def test_memory_per_device_falls_with_the_devices():
     def memory(count):
         mesh = jax.make_mesh((count,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu")[:count])
@@ -160,6 +162,8 @@ def test_meshes_and_specs_that_cannot_work():
         f(mesh=cpu_mesh(GRID), spec=("a",))
 
 
+@pytest.mark.by_version
+@pytest.mark.sweep
 def test_two_processes_train_a_step():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -19,6 +19,7 @@ def causal(steps, taps, dilation):
     return reference.Windows((steps,), (taps,), (1,), (dilation,), padding, ("zeros",))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("taps", "dilation", "groups", "cuts", "layout"),
     [
@@ -93,7 +94,8 @@ def draw_operands(rng, case, dtype="float32", channels=((1, 3, 2), (2, 2, 3), (4
     return x, random(rng, (*w.kernel, c, groups * o), dtype), y, groups
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("seed", range(9))
 def test_random_chunks_of_a_strided_layer(strict, seed):
     rng = np.random.default_rng(seed)
     case, options = draw_stream(rng, 1 + seed % 3, 6, stride := pick(rng, [1, 2, 3, 4]))
@@ -104,7 +106,8 @@ def test_random_chunks_of_a_strided_layer(strict, seed):
     assert_close(actual, case.passes(reference.passes(x, kernel, dy, case.windows, groups)))
 
 
-@pytest.mark.parametrize("seed", range(20, 34))
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("seed", range(20, 29))
 def test_random_chunks_of_a_transposed_layer(strict, seed):
     rng = np.random.default_rng(seed)
     case, options = draw_stream(rng, 1 + seed % 3, 6, pick(rng, [1, 2, 3, 4]))

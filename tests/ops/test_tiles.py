@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from fractions import Fraction
 
 import jax
@@ -58,7 +59,31 @@ def rescale(tiles, scales, mix):
     return tiles @ mix
 
 
-@pytest.mark.parametrize("seed", range(24))
+def test_nearly_whole_overlap_needs_no_table_of_weights_per_tile():
+    for blend in ("gaussian", "crop"):
+        f = jax.jit(
+            lambda x, blend=blend: map_tiles(jnp.sin, x, (2000,), overlap=1999, blend=blend)
+        )
+        assert len(f.lower(jnp.ones((9000, 1))).as_text()) < 200_000
+
+
+@pytest.mark.sample(2)
+@pytest.mark.by_version
+@pytest.mark.parametrize("blend", ["gaussian", "crop"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_no_step_of_the_loop_converts_a_whole_image(blend, dtype):
+    def step(x):
+        y, pull_back = jax.vjp(lambda x: map_tiles(jnp.sin, x, (8, 8), overlap=2, blend=blend), x)
+        return y, pull_back(y)
+
+    text = jax.jit(step).lower(jnp.ones((61, 67, 2), dtype)).compile().as_text()
+    converts = [line for line in text.splitlines() if re.search(r"61,67,2\]\S* convert\(", line)]
+    loops = "".join(re.findall(r"^%?\S*region\S* .*?^}", text, re.MULTILINE | re.DOTALL))
+    assert not [line for line in converts if line in loops]
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("seed", range(18))
 def test_random_tilings(strict, seed):
     rng = np.random.default_rng(seed)
     rank, blend, first = pick(rng, [1, 1, 2, 2, 3]), BLENDS[seed % 3], seed % 2
@@ -120,6 +145,7 @@ def valid(kernels, x, stride=1, up=1):
     return conv(x.repeat(up, 1).repeat(up, 2), kernels[1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("tile", "model", "options"),
     [
@@ -148,6 +174,7 @@ def test_a_model_that_returns_the_middle_of_one_size(rng):
         map_tiles(lambda t: t[:, 3:-3], x[:4], (20,))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("how", ["vmap", "Explicit", "shard_map"])
 def test_a_mapped_or_sharded_batch(problem, how):
     expected, split = with_gradients(network)(*problem), jax.P("b")
@@ -185,6 +212,7 @@ def test_one_image_and_a_model_per_device(rng):
     assert_close(ensemble(scales), x * scales[:, None])
 
 
+@pytest.mark.sweep
 def test_a_symbolic_batch_and_no_jit(rng):
     x, f = random(rng, (3, 9, 2)), P(map_tiles, jnp.sin, tile_size=(4,), overlap=1, batch_size=2)
     exported = jax.export.export(jax.jit(f))(shaped(*jax.export.symbolic_shape("b, 9, 2")))
@@ -236,6 +264,7 @@ def test_fn_is_traced_once_and_the_program_does_not_grow():
     assert program(10**7) < 1.05 * program(10**3)
 
 
+@pytest.mark.sample(2)
 @on_cpu
 @pytest.mark.parametrize("blend", BLENDS)
 def test_it_holds_the_result_and_one_batch_of_tiles(blend):

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxconv
-from jaxconv._planner import gpu_rules, tpu_rules
+from jaxconv._planner import accelerator_rules
 from jaxconv._planner.plan import Plan
 from jaxconv.compat import lax as compat_lax
 from tests import reference
@@ -74,6 +74,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sample(7)
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_picks_and_results(rng, ran, name, platform):
@@ -199,6 +200,6 @@ def test_the_gather_keeps_within_the_workspace(platform):
             assert step.lowering == "im2col" and cap / 2 < step.workspace <= cap
 
 
-@pytest.mark.parametrize("table", [gpu_rules.TABLE, tpu_rules.TABLE])
-def test_no_rule_picks_a_form_that_is_made_for_a_cpu(table):
-    assert not {rule.lowering for rule in table.rules} & {"planar", "grouped", "winograd"}
+@pytest.mark.parametrize("rules", [accelerator_rules.GPU, accelerator_rules.TPU])
+def test_no_rule_picks_a_form_that_is_made_for_a_cpu(rules):
+    assert not {rule.lowering for rule in rules} & {"planar", "grouped", "winograd"}

@@ -29,7 +29,7 @@ def tuned(x=X, kernel=KERNEL, **options):
 def race():
     """In which all candidates are level."""
     with mock.patch.object(autotune, "_race") as race:
-        race.side_effect = lambda plans, _: {plan.name: 1.0 for plan in plans}
+        race.side_effect = lambda plans, _: {plan.lowering: 1.0 for plan in plans}
         yield race
 
 
@@ -85,7 +85,7 @@ def test_it_follows_the_rules_where_it_cannot_measure(monkeypatch):
     ],
 )
 def test_a_cpu_tries_xla_only_where_it_may_win(monkeypatch, x, kernel, dtype, stride, tried):
-    monkeypatch.setattr(autotune, "measure", lambda plans: {plan.name: 1 for plan in plans})
+    monkeypatch.setattr(autotune, "measure", lambda plans: {plan.lowering: 1 for plan in plans})
     operands = shaped(*x, dtype=dtype), shaped(*kernel, dtype=dtype)
     plan = explain(*operands, stride=stride, algorithm="autotune")
     assert ["xla" in step.seconds for step in plan.steps] == tried
@@ -101,10 +101,8 @@ def test_a_cpu_skips_hopeless_candidates(race):
     ("kernel", "options", "candidates"),
     [
         ((7, 7, 3, 64), {"stride": 2}, "im2col, xla"),
-        ((7, 7, 3, 64), {"stride": 2, "exact": False}, "im2col, xla, xla with space to depth"),
-        ((6, 4, 3, 64), {"stride": 2}, "im2col, xla, xla with space to depth"),
+        ((9, 8, 3, 64), {"exact": False}, "im2col, fft, xla"),
         ((3, 3, 4, 64), {"groups": 16}, "im2col, xla"),
-        ((3, 3, 4, 64), {"groups": 16, "exact": False}, "im2col, xla, xla with merged groups"),
         ((7, 7, 1, 64), {"groups": 64}, "im2col, depthwise, xla"),
         ((16, 16, 3, 64), {"stride": 16}, "im2col, reshape, xla"),
     ],
@@ -114,19 +112,17 @@ def test_what_a_gpu_tries(race, as_gpu, kernel, options, candidates):
     assert ", ".join(tuned(x, shaped(*kernel), platform="gpu", **options).seconds) == candidates
 
 
-def test_a_gpu_times_all_lanes_and_runs_a_repacked_winner(rng, monkeypatch, as_gpu):
+def test_a_gpu_times_all_lanes_and_runs_the_winner(rng, monkeypatch, as_gpu):
     lanes = []
 
     def measure(plans):
         lanes.append(plans[0].task.target.lanes)
-        return {plan.name: 1 / len(plan.name) for plan in plans}
+        return {plan.lowering: 1 / len(plan.lowering) for plan in plans}
 
     monkeypatch.setattr(autotune, "measure", measure)
     x, kernels = random(rng, (3, 2, 9, 4)), random(rng, (3, 2, 2, 6))
     f = functools.partial(conv, groups=2, algorithm="autotune", exact=False)
-    assert explain(x[0], kernels[0], platform="gpu", **f.keywords).steps[0].rewrites == (
-        "merged groups",
-    )
+    assert explain(x[0], kernels[0], platform="gpu", **f.keywords).steps[0].lowering == "im2col"
     with planned_for("gpu"):
         actual = jax.jit(jax.vmap(f))(x, kernels)
     assert lanes == [1, 1, 1, 3]
@@ -136,7 +132,9 @@ def test_a_gpu_times_all_lanes_and_runs_a_repacked_winner(rng, monkeypatch, as_g
 @pytest.mark.parametrize(("other", "kept"), [(1.5, True), (0.95, True), (0.8, False)])
 def test_the_rules_choice_stays_unless_another_clearly_wins(race, other, kept):
     by_rule = explain(X, KERNEL).steps[0].lowering
-    race.side_effect = lambda plans, _: {p.name: 1 if p.name == by_rule else other for p in plans}
+    race.side_effect = lambda plans, _: {
+        p.lowering: 1 if p.lowering == by_rule else other for p in plans
+    }
     assert (tuned().lowering == by_rule) == kept
 
 
@@ -153,7 +151,7 @@ def test_a_candidate_that_fails_is_skipped(monkeypatch, all_fail):
     by_rule, run = explain(X, KERNEL).steps[0].lowering, Plan.run
 
     def failing(plan, *operands):
-        if all_fail or plan.name == by_rule:
+        if all_fail or plan.lowering == by_rule:
             raise jax.errors.JaxRuntimeError("no algorithm")
         return run(plan, *operands)
 
@@ -173,7 +171,7 @@ def test_a_candidate_that_would_not_fit_is_not_run(monkeypatch, free, tried):
 
 
 def test_timings_last_as_long_as_the_compilation_cache(race, cache):
-    race.side_effect = lambda plans, _: {p.name: 1 / i for i, p in enumerate(plans, 1)}
+    race.side_effect = lambda plans, _: {p.lowering: 1 / i for i, p in enumerate(plans, 1)}
     assert tuned() == tuned()
     assert race.call_count == 1
     tuned(padding=1)

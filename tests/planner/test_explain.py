@@ -54,6 +54,7 @@ def assert_describes(step, text):
     assert step.reason
 
 
+@pytest.mark.sample(2)
 @on_cpu
 @pytest.mark.parametrize(("x", "kernel", "options"), LAYERS)
 def test_against_the_compiled_program(x, kernel, options):
@@ -73,6 +74,7 @@ def test_against_the_compiled_program(x, kernel, options):
         assert memory.temp_size_in_bytes <= 4 * step.workspace + 2 * step.copies + 2**20
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 @pytest.mark.parametrize(("x", "kernel", "options"), [LAYERS[i] for i in (0, 3, 5, 6, 7)])
 def test_for_another_platform(platform, x, kernel, options):

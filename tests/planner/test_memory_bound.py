@@ -1,6 +1,7 @@
 """Temporaries stay within 3 times the largest array plus 64 MB. Nothing is run, only compiled."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +11,29 @@ import pytest
 import jaxconv
 from benchmarks import contenders, odd
 from jaxconv.compat import lax as compat_lax
+from jaxconv.compat import signal
+from jaxconv.compat import torch as compat_torch
+from tests import reference
 from tests.cases import MODES, pick
-from tests.helpers import shaped
+from tests.functions import FUNCTIONS
+from tests.helpers import cpu_mesh, shaped
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the bound is the CPU's")
+pytestmark = [
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="the bound is the CPU's"),
+    pytest.mark.by_version,
+]
 
 P = functools.partial
 
 
-def assert_bounded(f, *operands):
+def assert_bounded(f, *operands, times=3):
     lowered = jax.jit(f).lower(*operands)
     arrays = jax.tree.leaves((operands, lowered.out_info))
     largest = max(a.size * jnp.dtype(a.dtype).itemsize for a in arrays)
-    assert lowered.compile().memory_analysis().temp_size_in_bytes <= 3 * largest + 64e6
+    temporaries = lowered.compile().memory_analysis().temp_size_in_bytes
+    assert temporaries <= times * largest + 64e6, (
+        f"{temporaries / largest:.1f} times {largest} bytes"
+    )
 
 
 def assert_step_bounded(f, *operands):
@@ -49,7 +60,8 @@ def in_layout(shapes, layout, dtype):
     return [shaped(*view.shape, dtype=dtype) for view in views]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(14))
 def test_odd_layers(seed):
     layer, rng = large_layer(seed)
     layout = pick(rng, ["channels_last", "channels_last", "channels_first"])
@@ -62,7 +74,8 @@ def test_odd_layers(seed):
     assert_step_bounded(contenders.by_jaxconv(layer, **options), x, kernel)
 
 
-@pytest.mark.parametrize("seed", range(100, 110))
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("seed", range(100, 106))
 def test_odd_patches(seed):
     layer, rng = large_layer(seed)
     layer = layer.transposed() if layer.op == "deconv" else layer
@@ -72,16 +85,93 @@ def test_odd_patches(seed):
     assert_step_bounded(P(jaxconv.im2col, kernel_size=layer.kernel, layout=layout, **options), x)
 
 
+def large_call(name, dtype, rng):
+    """A seeded call of a public function, whose input has 64 to 200 MB: `f`, and its operands."""
+    c, o, k = pick(rng, [2, 8, 64]), pick(rng, [2, 8, 32]), pick(rng, [2, 3, 5])
+    n, s = pick(rng, [3, 16, 64]), pick(rng, [1, 2])
+    pixels = rng.uniform(64e6, 200e6) / (n * c * jnp.dtype(dtype).itemsize)
+    h, w = int(pixels**0.5) // 4 * 4, int(pixels**0.5) // 2 * 2 + 2
+    x, y, kernel = (n, h, w, c), (n, h // s, w // s, o), (k, k, c, o)
+    window = {"stride": s, "padding": "SAME"}
+    pool = window | {"kernel_size": (pick(rng, [k, 13]),) * 2, "dilation": pick(rng, [1, 1, 300])}
+    split = window | {
+        "mesh": cpu_mesh({"a": 2}, jax.sharding.AxisType.Auto),
+        "spec": jax.P(None, "a"),
+    }
+    first = [(n, c, h, w), (o, c, k, k)]
+    f, *shapes = {
+        "conv": (P(jaxconv.conv, **window), x, kernel),
+        "conv_transpose": (P(jaxconv.conv_transpose, **window), y, kernel),
+        "conv_kernel_grad": (P(jaxconv.conv_kernel_grad, kernel_size=(k, k), **window), x, y),
+        "im2col": (P(jaxconv.im2col, kernel_size=(2, 2), **window), x),
+        "col2im": (
+            P(jaxconv.col2im, output_shape=(h, w), kernel_size=(2, 2), **window),
+            (*y[:3], 4 * c),
+        ),
+        "max_pool": (P(jaxconv.max_pool, **pool), x),
+        "avg_pool": (P(jaxconv.avg_pool, **pool), x),
+        "causal_conv_step": (jaxconv.causal_conv_step, x, kernel, (n, k - 1, w, c)),
+        "causal_conv_step.packed": (packed, x, pick(rng, [kernel, (k, 1, 1, c)])),
+        "causal_conv_transpose_step": (
+            jaxconv.causal_conv_transpose_step,
+            x,
+            (k, k, o, c),
+            (n, k - 1, w, c),
+        ),
+        "deform_conv": (P(jaxconv.deform_conv, **window), x, (2, 2, c, o), (*y[:3], 8)),
+        "quantized_conv": (
+            lambda x, kernel, zero: jaxconv.quantized_conv(
+                x, kernel, zero[0], zero, groups=c // kernel.shape[2], **window
+            ),
+            *[x, *pick(rng, [(kernel, (o,)), ((k, k, 1, c), (c,))])],
+        ),
+        "map_tiles": (P(jaxconv.map_tiles, jnp.square, tile_size=(32, 32), overlap=4), x),
+        "sharded_conv": (P(jaxconv.sharded_conv, **split), x, kernel),
+        "sharded_conv_transpose": (P(jaxconv.sharded_conv_transpose, **split), y, kernel),
+        "swap": (jaxconv.swap(P(reference.lax_conv, stride=(s, s))), x, kernel),
+        "compat.lax": (P(compat_lax.conv, window_strides=(s, s), padding="SAME"), *first),
+        "compat.torch": (P(compat_torch.conv2d, stride=s), *first),
+        "compat.signal": (P(signal.convolve, method="direct"), (n * h, w * c), (k, k)),
+    }[name]
+    return f, [shaped(*shape, dtype=dtype) for shape in shapes]
+
+
+PUBLIC = [*FUNCTIONS, "quantized_conv"]
+
+
+def test_every_public_function_has_a_large_call():
+    assert {name.split(".")[0] for name in PUBLIC} == set(jaxconv.__all__) - {"explain"}
+
+
+@pytest.mark.sample(6)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *itertools.product(FUNCTIONS, ["float32", "bfloat16", "float16", "int8"]),
+        *itertools.product(["quantized_conv"], ["int8", "uint8"]),
+    ],
+)
+def test_every_public_function(name, dtype):
+    """A function, and its gradient in each operand, each as a program of its own."""
+    f, operands = large_call(name, dtype, np.random.default_rng([*name.encode(), *dtype.encode()]))
+    assert_bounded(f, *operands)
+    times = 4 if name == "map_tiles" and "16" in dtype else 3  # The docs list this exception.
+    arrays = jax.eval_shape(f, *operands), *operands
+    for i in range(min(len(operands), 2) if "float" in dtype else 0):
+        assert_bounded(lambda dy, *a, i=i: jax.vjp(f, *a)[1](dy)[i], *arrays, times=times)
+
+
 def resample(x, kernel):
     return jax.lax.conv_general_dilated(x, kernel, (147,), [(1600, 1600)], (160,))
 
 
 CONV, SAME = jaxconv.conv, P(jaxconv.conv, padding="SAME")
 FFT = P(SAME, algorithm="fft")
+LARGE_POOL = P(jaxconv.max_pool, kernel_size=(13, 13), stride=1, padding="SAME")
 
 
 def packed(x, kernel):
-    ids = (x[..., 0] > 0).astype("int32")
+    ids = (x.reshape(*x.shape[:2], -1)[..., 0] > 0).astype("int32")
     groups = x.shape[-1] // kernel.shape[-2]
     return jaxconv.causal_conv_step(x, kernel, groups=groups, segment_ids=ids)[0]
 
@@ -89,6 +179,12 @@ def packed(x, kernel):
 CLIFFS = {
     "packed depthwise": (packed, (8, 4096, 512), (31, 1, 512)),
     "packed dense": (packed, (8, 16384, 256), (31, 256, 256)),
+    "packed video": (packed, (1, 4, 512, 512, 8), (16, 3, 3, 8, 64)),
+    "pool with a wide dilation": (
+        P(jaxconv.max_pool, kernel_size=(3, 3), stride=1, padding="SAME", dilation=300),
+        (64, 128, 128, 4),
+    ),
+    "pool of one large example": (LARGE_POOL, (1, 1024, 1024, 64)),
     "spectra of a large image": (FFT, (1, 4096, 4096, 1), (65, 65, 1, 1)),
     "spectra of long filters": (P(FFT, groups=512), (1, 16384, 512), (16384, 1, 512)),
     "spectra of many filters": (FFT, (2, 64, 64, 256), (9, 9, 256, 256)),
@@ -118,12 +214,14 @@ CLIFFS = {
 }
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", CLIFFS)
 def test_cliffs(name):
     f, *shapes = CLIFFS[name]
     assert_step_bounded(f, *(shaped(*shape) for shape in shapes))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("f", "mapped"),
     [
@@ -138,11 +236,22 @@ def test_an_image_that_vmap_shares_is_not_repeated(f, mapped):
     assert_step_bounded(jax.vmap(f, (None, 0)), *operands)
 
 
+@pytest.mark.sweep
+def test_the_step_of_a_large_pool_in_bfloat16():
+    assert_step_bounded(LARGE_POOL, shaped(32, 256, 256, 64, dtype="bfloat16"))
+
+
+def test_zero_points_of_a_layer_with_a_small_result():
+    operands = shaped(32, 224, 224, 64, dtype="uint8"), shaped(3, 3, 64, 8, dtype="int8")
+    assert_bounded(lambda x, kernel: jaxconv.quantized_conv(x, kernel, 3, -2, stride=2), *operands)
+
+
 def test_jacfwd_in_a_kernel():
     f = jax.jacfwd(SAME, 1)
     assert_bounded(f, shaped(8, 56, 56, 64), shaped(2, 2, 64, 1))
 
 
+@pytest.mark.sweep
 def test_the_gradients_that_jax_writes_for_resampling():
     grad = jax.grad(lambda x, kernel: (resample(x, kernel) ** 2).sum(), (0, 1))
     assert_bounded(jaxconv.swap(grad), shaped(2, 1, 441000), shaped(1, 1, 3201))

@@ -24,6 +24,7 @@ def assert_bounded_memory(f, x, kernel):
     assert temporary <= 3 * 4 * math.prod(x) + 64e6
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("algorithm", ["auto", "im2col"])
 @pytest.mark.parametrize(
     ("x", "k", "mapped"),
@@ -40,6 +41,7 @@ def test_memory(algorithm, x, k, mapped):
     assert_bounded_memory(jax.vmap(f, (0, None)) if mapped else f, x, kernel)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("kernel", "options"),
     [
@@ -71,6 +73,7 @@ def test_lanes_that_run_side_by_side_share_the_workspace():
     assert temporary <= 3 * 4 * x.size // 2 + 2 * 2**22
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("x", "kernel", "groups"),
     [

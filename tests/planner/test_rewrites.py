@@ -23,6 +23,7 @@ def check(rng, w, batch, channels, features, rewrite, **options):
     assert_close(actual, reference.passes(x, kernel, dy, w, groups))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "algorithm",
     ["im2col", *(pytest.param(name, marks=on_cpu) for name in ("auto", "grouped", "xla"))],
@@ -41,6 +42,7 @@ def test_slices_of_a_batch_that_they_do_not_divide(rng, algorithm):
         check(rng, w, 7, 3, 6, "batch slices", groups=3, algorithm=algorithm)
 
 
+@pytest.mark.sample(1)
 @on_cpu
 @pytest.mark.parametrize("groups", [1, 6])
 def test_slices_of_the_channels(rng, groups):
@@ -50,6 +52,7 @@ def test_slices_of_the_channels(rng, groups):
         check(rng, w, 3, 12, 18, "channel slices", groups=groups, algorithm="im2col")
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("algorithm", ["im2col", "planar", "depthwise"])
 @pytest.mark.parametrize(
     ("stride", "dilation"), [((1, 1), (1, 1)), ((2, 1), (1, 3)), ((3, 2), (2, 2))]

@@ -6,11 +6,12 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.ad_checkpoint import print_saved_residuals
 from jax.experimental import jet
 from jax.scipy.sparse import linalg
 
 import jaxconv
-from jaxconv._arrays import shifted_windows
+from jaxconv._ops.deform import sampling
 from jaxconv._planner.plan import Plan
 from jaxconv._primitive import vjp_rules
 from jaxconv._spec.problem import Op
@@ -24,6 +25,7 @@ def draw(rng, shapes):
     return [random(rng, shape, "float64") for shape in shapes]
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_forward_mode(rng, x64, name):
     f, shapes = FUNCTIONS[name]
@@ -46,10 +48,11 @@ def test_forward_mode(rng, x64, name):
     assert_close(slopes(operands, tangents), [expected] * 3, 1e-7)
 
 
-# `jet` has no rule for JAX's `scan` and `shard_map`, nor for these two blockwise functions.
-NO_JET = ("deform_conv", "causal_conv_step.packed", "map_tiles", "sharded")
+# `jet` has no rule for JAX's `scan` and `shard_map`, and we give it none for `deform_conv`.
+NO_JET = ("deform_conv", "map_tiles", "sharded")
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if not name.startswith(NO_JET)])
 def test_jet(rng, x64, name):
     f, shapes = FUNCTIONS[name]
@@ -58,6 +61,7 @@ def test_jet(rng, x64, name):
     assert_close(slope, jax.jit(P(jax.jvp, f))(operands, tangents)[1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "max_pool"])
 def test_transposes_and_solvers(rng, x64, name):
     f, shapes = FUNCTIONS[name]
@@ -84,6 +88,7 @@ def test_transposes_and_solvers(rng, x64, name):
     assert_close(run(operands, dy), expected, 1e-9, dtype="float64")
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("solver", [linalg.cg, linalg.gmres, linalg.bicgstab])
 def test_a_solution_and_its_gradient(rng, x64, solver):
     def loss(solve, kernel, b):
@@ -99,6 +104,25 @@ def test_a_solution_and_its_gradient(rng, x64, solver):
     assert_close(actual, expected, 1e-9)
 
 
+@pytest.mark.parametrize(
+    "name", ["conv", "conv_transpose", "causal_conv_step.packed", "deform_conv", "max_pool"]
+)
+def test_a_checkpoint_policy_saves_every_kind_of_convolution(rng, capsys, name):
+    f, shapes = FUNCTIONS[name]
+    operands, policies = [random(rng, shape) for shape in shapes], jax.checkpoint_policies
+
+    def loss(*operands):
+        return jnp.sin(f(*operands)).sum()
+
+    def saved(policy):
+        print_saved_residuals(jax.checkpoint(loss, policy=policy), *operands)
+        return capsys.readouterr().out.count("\n")
+
+    assert saved(policies.dots_saveable) == saved(policies.nothing_saveable) + (name != "max_pool")
+    saving = jax.checkpoint(loss, policy=policies.dots_saveable)
+    assert_close(*(jax.jit(jax.grad(each, (0, 1)))(*operands) for each in (saving, loss)))
+
+
 def test_grad_of_vmap_builds_one_kernel_gradient():
     def loss(kernel, x):
         return (jax.vmap(P(jaxconv.conv, kernel=kernel, padding="SAME"))(x) ** 2).sum()
@@ -108,6 +132,7 @@ def test_grad_of_vmap_builds_one_kernel_gradient():
     assert compiled.memory_analysis().temp_size_in_bytes < 12 * 4 * kernel.size  # Not 128 times.
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("custom_vjp", [True, False])
 @pytest.mark.parametrize("name", ["conv", "conv_transpose", "conv_kernel_grad", "im2col", "col2im"])
 def test_grad_runs_the_custom_rules(rng, monkeypatch, name, custom_vjp):
@@ -127,8 +152,8 @@ def test_grad_runs_the_custom_rules(rng, monkeypatch, name, custom_vjp):
         return jax.jit(jax.grad(lambda a: jnp.sin(f(*a)).sum()))(operands)
 
     plain, function = gradients(), vjp_rules.WITH_CUSTOM_VJP[op]
-    rule = getattr(vjp_rules, f"{name}_vjp")
-    assert isinstance(function, jax.custom_vjp) and function.bwd is rule
+    rule = function.bwd
+    assert isinstance(function, jax.custom_vjp)
     monkeypatch.setattr(function, "bwd", lambda *a: tuple(2 * g for g in rule(*a)))
     doubled = gradients()
     jax.clear_caches()
@@ -137,14 +162,14 @@ def test_grad_runs_the_custom_rules(rng, monkeypatch, name, custom_vjp):
 
 @pytest.mark.parametrize("custom_vjp", [True, False])
 def test_grad_runs_the_custom_rule_of_deform_conv(monkeypatch, custom_vjp):
-    function, calls = shifted_windows._with_custom_vjp, []
-    rule = function.bwd
-    monkeypatch.setattr(function, "bwd", lambda *a: calls.append(1) or rule(*a))
+    rule, calls = sampling._gradients, []
+    monkeypatch.setattr(sampling, "_gradients", lambda *a: calls.append(1) or rule(*a))
     step = with_gradients(P(jaxconv.deform_conv, custom_vjp=custom_vjp))
     step.lower(shaped(13, 2), shaped(3, 2, 4), shaped(11, 3), shaped(11, 4))
     assert len(calls) == custom_vjp
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("wanted", [(0,), (1,), (0, 1)])
 @pytest.mark.parametrize("jit", [True, False])
 def test_an_eager_gradient_computes_no_pass_twice(rng, monkeypatch, wanted, jit):
@@ -168,6 +193,8 @@ def test_an_eager_gradient_computes_no_pass_twice(rng, monkeypatch, wanted, jit)
     )
 
 
+@pytest.mark.by_version
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "name", ["conv", "conv_transpose", "deform_conv", "causal_conv_step.packed", "compat.torch"]
 )
@@ -186,6 +213,7 @@ def test_a_kernel_whose_gradient_is_left_unreduced(rng, name, images):
             jaxconv.conv(jnp.ones((5, dkernel.shape[1])), dkernel)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if "sharded" not in name])
 def test_inside_shard_map_with_no_automatic_casts(rng, name):
     f, shapes = FUNCTIONS[name]
@@ -201,6 +229,7 @@ def test_inside_shard_map_with_no_automatic_casts(rng, name):
     assert_close(actual, jax.jit(jax.vmap(f))(*operands))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("padding", "mode"), [("SAME", "zeros"), ([(3, 2)], "reflect")])
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
 def test_a_split_image_with_no_automatic_casts(rng, name, padding, mode):

@@ -25,6 +25,7 @@ PASSES = {
 }
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("groups", "algorithm"), [(1, "auto"), (2, "auto"), (4, "depthwise")])
 @pytest.mark.parametrize(
     ("name", "mapped"),

@@ -53,6 +53,7 @@ def by_differences(loss, operands):
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_random_sequences_of_transformations(x64, name):
     rng, (f, shapes) = np.random.default_rng([*name.encode()]), FUNCTIONS[name]

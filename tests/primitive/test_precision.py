@@ -53,11 +53,23 @@ def values(rng, shape, dtype):
     return random(rng, shape, dtype)
 
 
+DTYPES = ["int8", "int32", "bfloat16", "float16", "float32", "float64", "complex64"]
+
+
+def in_turn(first):
+    """A platform for each precision. Over the dtypes, every pair of the three comes up."""
+    return [(("cpu", "gpu", "tpu")[i % 3], each) for i, each in enumerate(AMBIENT, first)]
+
+
 @on_cpu
 @pytest.mark.parametrize(
-    "dtype", ["int8", "int32", "bfloat16", "float16", "float32", "float64", "complex64"]
+    ("dtype", "settings"),
+    [
+        ("int8", [("gpu", "F16_F16_F16")]),
+        *(pytest.param(d, in_turn(i), marks=pytest.mark.sweep) for i, d in enumerate(DTYPES)),
+    ],
 )
-def test_every_function_on_every_plan_under_every_ambient_precision(rng, dtype):
+def test_every_function_on_every_plan_under_every_ambient_precision(rng, dtype, settings):
     names = [name for name in EVERY if takes(name, dtype)]
     operands = {name: [values(rng, s, dtype) for s in EVERY[name][1]] for name in names}
     results = {}
@@ -82,9 +94,8 @@ def test_every_function_on_every_plan_under_every_ambient_precision(rng, dtype):
 
     with jax.enable_x64(dtype == "float64"):
         expected = run("cpu", None)
-        for platform in ("cpu", "gpu", "tpu"):
-            for ambient in AMBIENT:
-                assert_close(run(platform, ambient), expected)
+        for platform, ambient in settings:
+            assert_close(run(platform, ambient), expected)
 
 
 @contextlib.contextmanager
@@ -94,6 +105,7 @@ def precision(name, ambient):
         yield {} if ambient else {"precision": name}
 
 
+@pytest.mark.sample(7)
 @pytest.mark.parametrize("ambient", [True, False])
 @pytest.mark.parametrize("name", ["BF16_BF16_F32", "F16_F16_F16", "F32_F32_F32"])
 @pytest.mark.parametrize("dtype", ["int32", "complex64", "float64"])

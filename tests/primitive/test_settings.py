@@ -52,6 +52,7 @@ def test_a_cpu_ignores_dot_algorithms(operands, f, algorithm):
         assert_close(f(*operands), lax_conv(*operands))
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "f", [conv, P(conv, algorithm="autotune"), deformed, lax_conv, jaxconv.swap(lax_conv)]
 )
@@ -134,6 +135,7 @@ def test_xla_reports_the_flops_of_lax():
     assert flops(P(conv, algorithm="xla")) == flops(lax_conv)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize(("crop", "width"), [((-1, 0, 0), 1), ((0, -2, 0), 2)])
 def test_xla_does_not_merge_an_earlier_pad(rng, crop, width, platform):

@@ -40,6 +40,7 @@ def operands(rng, shapes):
     return random(rng, shapes[0]), random(rng, shapes[1]) / 3
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("algorithm", ["autotune", *LOWERINGS])
 def test_training_step(rng, algorithm, kind):
@@ -62,17 +63,20 @@ class TestOtherArrangements:
         steps = training_step(ours), training_step(theirs)
         check(*steps, *operands(rng, shapes), mesh, context=contextlib.nullcontext)
 
+    @pytest.mark.sample(1)
     def test_per_example_gradients(self, rng, axis_type):
         ours, theirs, (x, w) = layer("auto", workspace=1000)
         steps = (jax.vmap(training_step(f), (0, None)) for f in (ours, theirs))
         check(*steps, *operands(rng, ((4, *x), w)), cpu_mesh({"data": 4}, axis_type))
 
+    @pytest.mark.sample(1)
     def test_second_of_two_batch_axes(self, rng, axis_type):
         ours, theirs, (x, w) = layer("auto", batch=4)
         steps = training_step(ours), training_step(jax.vmap(theirs, (0, None)))
         mesh = cpu_mesh({"data": 4}, axis_type)
         check(*steps, *operands(rng, ((2, *x), w)), mesh, (P(None, "data"), P()))
 
+    @pytest.mark.sample(1)
     def test_sharded_channels_are_right_too(self, rng, axis_type):
         ours, theirs, shapes = layer("auto", batch=4)
         mesh = cpu_mesh({"data": 2, "model": 2}, axis_type)
@@ -80,6 +84,7 @@ class TestOtherArrangements:
         steps = training_step(ours), training_step(theirs)
         check(*steps, *operands(rng, shapes), mesh, specs, gathers=True)
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize("algorithm", ["xla", "autotune"])
     def test_groups_that_xla_gathers(self, rng, axis_type, algorithm, monkeypatch):
         """Asked for by name it runs as in lax. Autotuning passes it over, even where it wins."""
@@ -95,6 +100,7 @@ class TestOtherArrangements:
         arrays = operands(rng, ((8, 5, 7, 4), (2, 3, 2, 6)))
         check(*steps, *arrays, cpu_mesh({"data": 4}, axis_type), gathers=algorithm == "xla")
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
     def test_patches(self, rng, axis_type, layout):
         options = {"padding": 1, "padding_mode": ("reflect", "zeros"), "layout": layout}

@@ -9,6 +9,7 @@ from jax.sharding import AxisType
 
 import jaxconv
 from jaxconv.compat import lax as compat_lax
+from jaxconv.compat import signal
 from tests.helpers import assert_close, cpu_mesh, random, with_gradients
 from tests.reference import lax_conv
 
@@ -56,6 +57,8 @@ def run_split(rng, name, kernel, stride, groups, axis_type, specs):
     return actual, [each.as_text().count(" all-gather") for each in programs]
 
 
+@pytest.mark.by_version
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("name", "kernel", "stride", "groups"), CASES)
 def test_rows_on_an_explicit_mesh(rng, name, kernel, stride, groups):
     specs = jax.P(None, "a"), jax.P(), jax.P(None, "a")
@@ -67,6 +70,8 @@ def test_rows_on_an_explicit_mesh(rng, name, kernel, stride, groups):
         assert a.sharding.shard_shape(a.shape)[1] == a.shape[1] // 4
 
 
+@pytest.mark.by_version
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("name", "kernel", "stride", "groups"), CASES)
 def test_features_on_an_automatic_mesh(rng, name, kernel, stride, groups):
     features = jax.P(None, None, None, "a")
@@ -93,3 +98,40 @@ def test_a_nan_stays_in_its_group_when_rows_are_split(rng):
         x, dy = jax.device_put((x, dy), jax.P(None, "a"))
         grad = jaxconv.conv_kernel_grad(x, dy, (3,), padding="SAME", groups=3)
     assert np.isnan(np.asarray(grad)).any((0, 1)).tolist() == [True] * 3 + [False] * 6
+
+
+IDS = np.array([[0, 0, 0, 1, 1, 1, 1, 1], [2, 2, 2, 2, 2, 2, 3, 3]])
+JOINING = {
+    "no state": (lambda x, k, _: jaxconv.causal_conv_step(x, k), jax.P(None, "a")),
+    "state": (jaxconv.causal_conv_step, jax.P(None, "a")),
+    "transposed": (jaxconv.causal_conv_transpose_step, jax.P(None, "a")),
+    "packed": (lambda *a: jaxconv.causal_conv_step(*a, segment_ids=IDS), jax.P(None, "a")),
+    "fill": (lambda x, k, _: signal.convolve2d(x[..., 0], k[0], "same", fillvalue=2), jax.P("a")),
+}
+
+
+@pytest.mark.sample(3)
+@pytest.mark.by_version
+@pytest.mark.parametrize("name", JOINING)
+def test_a_state_or_a_fill_joins_an_axis_that_is_split(rng, name):
+    f, spec = JOINING[name]
+    x, kernel, state = (random(rng, shape) for shape in [(2, 8, 3), (4, 3, 3), (2, 3, 3)])
+
+    @jax.jit
+    def step(x, kernel, state):
+        return f(x, kernel, state), jax.grad(
+            lambda x: jax.tree.leaves(f(x, kernel, state))[0].var()
+        )(x)
+
+    expected = step(x, kernel, state)
+    with jax.set_mesh(cpu_mesh({"a": 2})):
+        assert_close(step(jax.device_put(x, spec), kernel, state), expected)
+
+
+def test_a_nan_in_a_split_image_stays_in_its_group(rng):
+    x, dy = random(rng, (3, 8, 6, 4)), random(rng, (3, 8, 6, 6))
+    dy[1, 3, 2, 0] = np.nan
+    with jax.set_mesh(cpu_mesh({"rows": 2})):
+        split = jax.device_put((x, dy), jax.P(None, "rows"))
+        grad = jaxconv.conv_kernel_grad(*split, (3, 2), padding="SAME", groups=2)
+    assert np.isnan(grad).any((0, 1, 2)).tolist() == [True] + [False] * 5

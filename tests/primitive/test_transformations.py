@@ -73,24 +73,28 @@ def compare(rng, transform, algorithm, custom_vjp):
     assert_close(jax.jit(transform(ours))(x, w), jax.jit(transform(theirs))(x, w), 1e-10)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("custom_vjp", [True, False])
 @pytest.mark.parametrize("name", REVERSE)
 def test_reverse_mode(rng, x64, name, custom_vjp):
     compare(rng, REVERSE[name], "reshape" if name == "third order" else "im2col", custom_vjp)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("custom_vjp", [True, False])
 @pytest.mark.parametrize("name", FORWARD)
 def test_forward_mode(rng, x64, name, custom_vjp):
     compare(rng, FORWARD[name], "im2col", custom_vjp)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("algorithm", LOWERINGS)
 def test_every_lowering_under_vmap_and_grad(rng, x64, algorithm):
     assert algorithm in LAYERS
     compare(rng, lambda f: over(grads(jax.checkpoint(f)), 0, 0), algorithm, True)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", ["second order", "vmap of grad over inputs", "jvp"])
 def test_patches(rng, x64, name):
     options = {"kernel_size": (2, 3), "stride": (1, 2)}
@@ -159,6 +163,7 @@ def test_no_scatter_and_no_unplanned_convolution(algorithm):
     assert text.count("stablehlo.convolution") == sum(step.lowering == "xla" for step in steps)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("algorithm", ["auto", "autotune", *LOWERINGS])
 def test_export_for_accelerators_with_a_symbolic_batch(rng, algorithm):
     ours, theirs, (x, w) = layer(algorithm, workspace=2000)

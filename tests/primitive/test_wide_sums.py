@@ -5,6 +5,7 @@ In bfloat16, 256 + 1 is 256. In float16, parts of 80,000 and -80,000 are infinit
 
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxconv
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv.compat import torch as compat_torch
-from tests.helpers import assert_close, cpu_mesh, shaped, with_gradients
+from tests.helpers import assert_close, cpu_mesh, on_cpu, shaped, with_gradients
 
 P = functools.partial
 either_rule = pytest.mark.parametrize("custom_vjp", [True, False])
@@ -29,6 +30,7 @@ def assert_zero(a):
     np.testing.assert_array_equal(a, np.zeros(a.shape, "float16"), strict=True)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("algorithm", LOWERINGS)
 def test_across_blocks(algorithm):
     x, kernel = jnp.ones((1, 2048, 1), "bfloat16"), jnp.ones((2, 1, 1), "bfloat16")
@@ -38,6 +40,16 @@ def test_across_blocks(algorithm):
     assert_close(grad, np.full(kernel.shape, 2048 // stride), dtype="bfloat16")
 
 
+@on_cpu
+def test_across_slices_of_the_batch():
+    f = P(jaxconv.conv, padding=(1,), padding_mode="reflect")
+    with mock.patch("jaxconv._planner.arrange.MIB", 1):
+        plan = jaxconv.explain(X, KERNEL, **f.keywords)
+        assert "batch slices" in plan.steps[2].rewrites
+        assert_zero(with_gradients(f)(X, KERNEL, jnp.pad(DY, [(0, 0), (1, 1), (0, 0)]))[2])
+
+
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("algorithm", ["im2col", "depthwise", "grouped", "planar", "xla"])
 def test_across_taps_and_features(algorithm, stride):
@@ -50,6 +62,7 @@ def test_across_taps_and_features(algorithm, stride):
         assert_zero(x[16:-16])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
 def test_across_overlaps(layout):
     cols = jnp.ones((1024, 1024), "bfloat16")
@@ -66,6 +79,7 @@ def test_across_padding(function):
     assert_zero(with_gradients(f)(half(1, 1, 1), half(400, 1, 1, 1), half([200, -200], 2, 1))[1])
 
 
+@pytest.mark.sample(2)
 @either_rule
 @pytest.mark.parametrize("workspace", [None, 1])
 def test_deformable_samples_that_meet(custom_vjp, workspace):
@@ -86,6 +100,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sample(1)
 @either_rule
 @pytest.mark.parametrize("name", LAYERS)
 def test_across_lanes(name, custom_vjp):
@@ -125,6 +140,7 @@ def test_xla_gets_float32_unless_it_would_widen_by_itself(platform, dtype):
     assert re.search(r"convolution.* -> tensor<2x100x1xf32>", text)
 
 
+@pytest.mark.sample(4)
 @either_rule
 @pytest.mark.parametrize("spec", [jax.P("a"), jax.P(None, "a")])
 @pytest.mark.parametrize("function", [jaxconv.sharded_conv, jaxconv.sharded_conv_transpose])

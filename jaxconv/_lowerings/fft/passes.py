@@ -1,8 +1,9 @@
 """The three passes by the FFT, whose time hardly grows with the number of taps.
 
-With `F` the transform of a frame, and `F*(a) = conj(F(conj(a)))` that of its reversal, a circular
-cross-correlation is `F^-1(F(x) F*(w))`. Its first positions have not wrapped round, and are the
-tile. Strides and dilation are zeros between values, or results that are dropped.
+The input is cut into overlapping frames, each of which gives one tile of the result. Let `F` be the
+Fourier transform of a frame, and `F*(a) = conj(F(conj(a)))` the transform of `a` reversed. Then
+`F^-1(F(x) F*(w))` is a circular cross-correlation. Its first positions have not wrapped round, and
+are the tile. A dilation puts zeros between the taps, and a stride drops results.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,8 @@ from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import gather_windows
 from jaxconv._arrays.gemm import mirrored_kernel
 from jaxconv._arrays.loops import interleave, materialize, read, sum_terms, write
-from jaxconv._arrays.schedule import Schedule, fit, positions_in, workspace
+from jaxconv._arrays.schedule import Counts, Schedule, fit, positions_in, workspace
+from jaxconv._arrays.workarounds import fft_gathers_batch
 from jaxconv._lowerings.fft.frames import Frames, cheapest_frames
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec import dtypes
@@ -78,7 +80,7 @@ def _planes(a: Array, windows: Geometry, block: Block, p: Task, once: bool = Fal
 
 
 def _input_spectra(x: Array, f: Frames, block: Block, p: Task) -> Array:
-    """`(frames, groups, channels, frequencies)`"""
+    """`F` of a block of frames, as `(frames, groups, channels, frequencies)`."""
     steps, shifts = zip(*((a.axis.inflation, a.shift) for a in f.axes))
     spectra = _spectra(_spread(_planes(x, f.inputs, block, p), f, steps, shifts), f)
     return spectra.reshape(spectra.shape[0], p.groups, x.shape[-1] // p.groups, -1)
@@ -126,7 +128,7 @@ def _inverse(spectra: Array, f: Frames, p: Task) -> Array:
 
 
 def _multiplier(right: Array) -> Callable[[Array], Array]:
-    """The function `mgkf,gknf->mgnf` of its left operand."""
+    """The function that takes `left` to `einsum("mgkf,gknf->mgnf", left, right)`."""
     _, terms, width, _ = right.shape
     if not is_symbolic(terms) and min(terms, width) <= _FEW:
         return lambda left: sum_terms(
@@ -161,7 +163,8 @@ def _schedule(p: Task) -> Schedule:
     frame, filters = f.points * size, p.group_channels * p.features
     cap = workspace(p, f.points * filters)
     fitted = fit(p, f.counts, 2 * frame * max(p.channels, p.features), cap)
-    # The kernel is padded, transformed and transposed. So is a frame that is past the cap.
+    # The kernel is copied three times: padded, transformed and transposed. A lone frame that
+    # exceeds the cap has such copies too.
     copies = 3 * frame * filters + 2 * max(fitted.workspace - cap, 0)
     if p.op is not Op.KERNEL_GRAD and any(a.axis.out % a.tile for a in f.axes):
         copies += p.nbytes(p.result_role)
@@ -169,6 +172,25 @@ def _schedule(p: Task) -> Schedule:
     order = {Op.FORWARD: (0, 1, 2), Op.INPUT_GRAD: (0, 2, 1), Op.KERNEL_GRAD: (1, 0, 2)}[p.op]
     gemm = (p.groups * f.points, *(sizes[i] for i in order))
     return fitted.replace(gemm=gemm, copies=copies)
+
+
+def _counts(p: Task, schedule: Schedule) -> Counts:
+    f, frames = cheapest_frames(p), schedule.blocks.count * positions_in(schedule.blocks)
+    filters = p.group_channels * p.features
+    return {
+        "fft_point": f.points * frames * (p.channels + p.features),
+        "fft_axis_point": f.points * frames * (p.channels + p.features) * (p.geometry.rank - 1),
+        "fft_filter_point": f.points * filters,
+        "fft_product": f.points * frames * filters,
+        "fft_call": 1,
+    }
+
+
+def _worth_trying(p: Task) -> bool:
+    many_taps = p.geometry.taps >= 64
+    return (
+        many_taps and dtypes.is_default_precision(p.precision) and not fft_gathers_batch(p.target)
+    )
 
 
 def _obstacle(p: Problem) -> str | None:
@@ -180,6 +202,9 @@ def _obstacle(p: Problem) -> str | None:
 LOWERING = Lowering(
     {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
+    _counts,
+    "its time hardly grows with the number of taps",
+    _worth_trying,
     _obstacle,
     exact=False,
     slices_channels=True,

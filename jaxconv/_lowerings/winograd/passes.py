@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxconv._arrays import gemm
 from jaxconv._arrays.blocks import Block, Blocks
-from jaxconv._arrays.schedule import Schedule, fit, workspace
+from jaxconv._arrays.schedule import Counts, Schedule, fit, gemm_counts, workspace
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.winograd.cook_toom import MAX_TILE
 from jaxconv._lowerings.winograd.tiling import cheapest_tiling, transform
@@ -69,6 +69,28 @@ def _schedule(p: Task) -> Schedule:
     return Schedule(blocks, tiles * tile_bytes, (t.points, *sizes, p.features), 2 * weights * size)
 
 
+def _counts(p: Task, schedule: Schedule) -> Counts:
+    points, rows, depth, width = schedule.gemm or ()
+    points *= schedule.blocks.count
+    images = depth * (rows + width) if p.op is Op.KERNEL_GRAD else rows * (depth + width)
+    return gemm_counts(p, schedule) | {
+        "winograd_point": points * images,
+        "winograd_weight": cheapest_tiling(p).points * cheapest_tiling(p).depth * p.features,
+    }
+
+
+def _worth_trying(p: Task) -> bool:
+    """Only on a CPU, and only where its error stays within 1e-5 of the largest values nearby."""
+    return (
+        p.target.is_cpu
+        and p.operand_dtype == p.accumulator == dtypes.FLOAT32
+        and dtypes.is_default_precision(p.precision)
+        and min(p.channels, p.features) >= 32
+        # The error grows with the length of a sum over channels, and over taps that are not tiled.
+        and max(p.channels, p.features) * math.prod(p.geometry.kernel[:-2]) <= 512
+    )
+
+
 def _obstacle(p: Problem) -> str | None:
     g = p.geometry
     if not g.unit_stride or p.groups != 1:
@@ -81,5 +103,11 @@ def _obstacle(p: Problem) -> str | None:
 
 
 LOWERING = Lowering(
-    {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad}, _schedule, _obstacle, exact=False
+    {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad},
+    _schedule,
+    _counts,
+    "it saves more products than its transforms cost",
+    _worth_trying,
+    _obstacle,
+    exact=False,
 )

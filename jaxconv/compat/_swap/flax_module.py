@@ -53,11 +53,11 @@ def _subclass(cls: type, base: type, planning: Planning) -> type:
     interceptor, is_linen = Interceptor(Replacer(planning)), "linen" in base.__module__
 
     def plain(self: Any) -> Any:
-        """A module that Flax or JAX has rebuilt has no original, only attributes."""
+        """The unswapped module. If Flax or JAX has rebuilt this one, a view of its attributes."""
         return _ORIGINALS[id(self)] if id(self) in _ORIGINALS else _view(self, cls)
 
     def explain(self: Any, /, *args: Any, **kwargs: Any) -> Report:
-        """As for a swapped function. An unbound linen module takes the arguments of `apply`."""
+        """Lists a call's convolutions. An unbound linen module takes the arguments of `apply`."""
         fn = plain(self).apply if is_linen and self.scope is None else plain(self)
         return SwappedFunction(fn, interceptor).explain(*args, **kwargs)
 
@@ -74,6 +74,6 @@ def _subclass(cls: type, base: type, planning: Planning) -> type:
         "__reduce_ex__": lambda self, _: call.for_pickle(plain(self), planning),
         "explain": explain,
     }
-    # An NNX class does not inherit this choice.
+    # An NNX subclass does not inherit whether it is a pytree.
     options = {} if is_linen or jax.tree_util.is_tree_node(cls) else {"pytree": False}
     return types.new_class(cls.__name__, (cls,), options, lambda body: body.update(namespace))

@@ -68,7 +68,7 @@ class SwappedFunction:
         return f"swap({self.__wrapped__!r})"
 
     def __reduce__(self) -> Any:
-        """A decorated function is pickled by its name, since that no longer finds the plain one."""
+        """A decorated function is pickled by name, since its name now means the swapped one."""
         with contextlib.suppress(AttributeError, ImportError, ValueError):
             if pkgutil.resolve_name(f"{self.__module__}:{self.__qualname__}") is self:
                 return self.__qualname__

@@ -60,7 +60,7 @@ class Interceptor:
         inner = self
         if (is_kernel or opaque) and self.barrier is None:
             inner = dataclasses.replace(self, barrier=primitive.name)
-        # A function beside a jaxpr is a rule, or traces one later. A host callback has no jaxpr.
+        # Functions beside a jaxpr are traced later, unlike a host callback, which has none.
         has_rules = any(map(_holds_program, values))
 
         def rewritten(value: Any) -> Any:
@@ -102,7 +102,7 @@ class Interceptor:
         return known[self.barrier] or value
 
     def _changed(self, jaxpr: Any) -> Any:
-        """None where nothing changes, since a cache that held its own key would never shrink."""
+        """The rewritten jaxpr, or None if unchanged. A weak cache must not hold its own key."""
         if not isinstance(jaxpr, core.Jaxpr):
             inner = self._rewrite(jaxpr.jaxpr)
             return None if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)

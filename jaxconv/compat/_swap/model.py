@@ -13,7 +13,7 @@ from jaxconv.compat._swap.report import Report
 
 @jax.tree_util.register_pytree_with_keys_class
 class SwappedModel:
-    """It has the model's attributes, leaves and paths. It hashes by identity, so `jit` takes it."""
+    """A proxy with the model's attributes, leaves and paths. It hashes by identity, for `jit`."""
 
     __slots__ = ("__weakref__", "__wrapped__", "_interceptor")
     __wrapped__: Any
@@ -27,7 +27,7 @@ class SwappedModel:
         return call.run(self._interceptor, held.hold(self.__wrapped__), args, kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """As for a swapped function."""
+        """Lists the convolutions and poolings of a call, with their plans."""
         return call.explain(self._interceptor, held.hold(self.__wrapped__), args, kwargs)
 
     @property  # type: ignore[misc]

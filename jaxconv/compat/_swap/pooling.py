@@ -9,7 +9,9 @@ import jax
 from jax import Array, lax
 from jax.extend import core
 
-from jaxconv._ops import pool
+from jaxconv._ops.layout import Layout
+from jaxconv._ops.pool import functions
+from jaxconv._ops.pool.stages import Pool
 from jaxconv._primitive.operation import parts_per_axis
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
@@ -26,7 +28,7 @@ NAMES = {
 def replacement(
     primitive: core.Primitive, types: Sequence[Any], params: dict[str, Any]
 ) -> Callable[..., Array]:
-    """One `jit` call on the operands. Raises `ValueError` with the reason where there is none."""
+    """Our function for the primitive, as one `jit` call. Otherwise `ValueError` says why."""
     image, ones = types[-1], (1,) * types[-1].ndim
     if dtypes.kind(image.dtype) != dtypes.FLOAT or any(a.weak_type for a in types):
         raise ValueError("it is not of a strong floating type")
@@ -38,7 +40,7 @@ def replacement(
     fields = (*window, params.get("window_dilation", ones), *zip(*params["padding"]))
     axes = list(map(Axis, image.shape, *fields))
     # Axes before the first window are the batch, and those after the last are the channels.
-    active = [i for i, a in enumerate(axes) if (a.kernel, a.stride, a.low, a.high) != (1, 1, 0, 0)]
+    active = [i for i, a in enumerate(axes) if not a.plain]
     if not active:
         raise ValueError("it has no window")
     first, stop = active[0], active[-1] + 1
@@ -65,9 +67,8 @@ def jaxconv_pooling(primitive: core.Primitive, g: Geometry, first: int, *arrays:
     channels = arrays[0].shape[stop:]
     *dy, x = (a.reshape(*a.shape[:stop], math.prod(channels)) for a in arrays)
     if dy:
-        result = pool.maximum_gradient(g, x, *dy)
-    elif primitive is lax.reduce_window_max_p:
-        result = pool.window_maximum(g, x)
+        result = functions.maximum_gradient(Pool(g), x, *dy)
     else:
-        result = pool.window_sum(g, x).astype(x.dtype)
+        pool = functions.maximum if primitive is lax.reduce_window_max_p else functions.mean
+        result = pool(Pool(g), Layout(False, g.rank), x)  # With no divisor, a mean is a sum.
     return result.reshape(*result.shape[:-1], *channels)

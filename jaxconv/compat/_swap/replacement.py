@@ -77,7 +77,7 @@ class Replacer:
         result, _ = lax.conv_general_dilated_p.abstract_eval(*site.types, **site.params)
         options = site.params | vars(self.planning)
         options["out_sharding"] = result.sharding if result.sharding.mesh.explicit_axes else None
-        # None was resolved when lax was called. It must not pick up a later default.
+        # lax already resolved the precision, so None must not pick up a later default.
         options["precision"] = options["precision"] or lax.Precision.DEFAULT
 
         def ours(lhs: Array, rhs: Array) -> Array:
@@ -95,7 +95,7 @@ class Replacer:
         return ours
 
     def leave(self, site: Site, reason: str) -> None:
-        if site.primitive in pooling.NAMES:  # No option of `swap` bears on it. `explain` lists it.
+        if site.primitive in pooling.NAMES:  # A pool that is left gets no warning.
             return
         message = (
             f"jaxconv.swap left the convolution of {site.operands} at {site.line} to XLA: {reason}."

@@ -86,7 +86,7 @@ def _plans(jaxpr: Any) -> Iterator[Explanation]:
             p, image = eqn.params["problem"], eqn.invars[0].aval
             mesh, split = image.sharding.mesh, bool(operation.split_axes(image, p))
             devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
-            target = Target(default_device().platform, None, devices, split)
+            target = Target(default_device().platform, devices, split)
             yield Explanation.of(p, p.batch_shape(image.shape), target)
         for inner in core.jaxprs_in_params(eqn.params):
             yield from _plans(inner)

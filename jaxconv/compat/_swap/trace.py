@@ -41,7 +41,7 @@ def wrap(around: Callback, fn: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Around:
-    """A `functools.partial` that equals its like, so that JAX's caches still hit."""
+    """A `functools.partial` that compares by value, so that JAX's caches still hit."""
 
     around: Callback
     fn: Callback

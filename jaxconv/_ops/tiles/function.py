@@ -1,4 +1,4 @@
-"""A model run over overlapping tiles, and the blend of its results."""
+"""`map_tiles`: its arguments, and the loop that runs a model over tiles and blends the results."""
 
 import dataclasses
 import functools
@@ -14,15 +14,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxconv._arrays.loops import unravel
-from jaxconv._ops import tile_scales
 from jaxconv._ops.arguments import as_array
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import PerAxis, Sizes, choice, integer, per_axis, require_static, sizes
-from jaxconv._ops.tile_batches import Tiles
+from jaxconv._ops.tiles import scales
+from jaxconv._ops.tiles.axis import BLENDS, TiledAxis
+from jaxconv._ops.tiles.batches import Tiles
 from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape, ceil_div
-from jaxconv._spec.tiling import BLENDS, Tiling
 
 
 def map_tiles(
@@ -31,7 +31,7 @@ def map_tiles(
     tile_size: Sizes,
     *,
     overlap: PerAxis = 0,
-    scale: tile_scales.Scale | None = None,
+    scale: scales.Scale | None = None,
     blend: str = "gaussian",
     batch_size: int = 1,
     layout: str = "channels_last",
@@ -80,9 +80,9 @@ def map_tiles(
             f"overlap={overlap!r} must be less than tile_size={tile} on every axis, or the tiles "
             f"would not advance. Half a tile is overlap={tuple(t // 2 for t in tile)}."
         )
-    tilings = tuple(Tiling(n, t, t - o) for n, t, o in zip(size, tile, shared))
+    tilings = tuple(TiledAxis(n, t, t - o) for n, t, o in zip(size, tile, shared))
     tiles = Tiles(axes, tilings, integer("batch_size", batch_size, 1))
-    options = tiles, tile_scales.parse(scale, len(tile)), choice("blend", blend, BLENDS)
+    options = tiles, scales.parse(scale, len(tile)), choice("blend", blend, BLENDS)
     # The lambda spares `fn` from being hashable. `jit` lets the loop reuse the first trace.
     run = functools.partial(_run, jax.jit(lambda a: fn(a)), *options)
 
@@ -96,7 +96,7 @@ def map_tiles(
     return tiled(x)
 
 
-def _arrange(fn: Any, tiles: Tiles, scales: Any, x: Array) -> tuple[Tiles, Tiles, Any]:
+def _arrange(fn: Any, tiles: Tiles, scale: Any, x: Array) -> tuple[Tiles, Tiles, Any]:
     """The tiles of `x`, those of the result, and the type that `fn` returns."""
 
     def traced(tile: Shape) -> Any:
@@ -105,18 +105,16 @@ def _arrange(fn: Any, tiles: Tiles, scales: Any, x: Array) -> tuple[Tiles, Tiles
 
     like = traced(tiles.tile)
     size = tiles.size_of_result(like)
-    scales = scales or tile_scales.infer(
-        tiles.tile, size, lambda t: tiles.size_of_result(traced(t))
-    )
-    placed = map(tile_scales.place, range(len(size)), tiles.tilings, size, scales)
+    scale = scale or scales.infer(tiles.tile, size, lambda t: tiles.size_of_result(traced(t)))
+    placed = map(scales.place, range(len(size)), tiles.tilings, size, scale)
     source, result = (dataclasses.replace(tiles, tilings=each) for each in zip(*placed))
     return source, result, like
 
 
 @autodiff.with_casts
-def _run(fn: Any, tiles: Tiles, scales: Any, blend: str, x: Array) -> Array:
+def _run(fn: Any, tiles: Tiles, scale: Any, blend: str, x: Array) -> Array:
     """`map_tiles` on one batch axis."""
-    source, result, like = _arrange(fn, tiles, scales, x)
+    source, result, like = _arrange(fn, tiles, scale, x)
     count, n = x.shape[0] * math.prod(source.counts), source.batch_size
 
     def places(first: Array) -> tuple[list[Array], Array]:
@@ -136,13 +134,15 @@ def _run(fn: Any, tiles: Tiles, scales: Any, blend: str, x: Array) -> Array:
     if total.size == 0:
         return total.astype(dtype)
 
+    read = source.reader(x)
+
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def share(x: Array, first: Array) -> Array:
+    def share(first: Array) -> Array:
         place, counted = places(first)
-        return result.weigh(fn(source.read(x, place)).astype(summed), place, blend, counted)
+        return result.weigh(fn(read(place)).astype(summed), place, blend, counted)
 
     def step(total: Array, first: Array) -> tuple[Array, None]:
-        return result.add(total, places(first)[0], share(x, first)), None
+        return result.add(total, places(first)[0], share(first)), None
 
     firsts = n * lax.iota(np.int32, ceil_div(count, n))
     return lax.scan(step, total, firsts)[0].astype(dtype)
@@ -151,7 +151,7 @@ def _run(fn: Any, tiles: Tiles, scales: Any, blend: str, x: Array) -> Array:
 def _types(returned: np.dtype, blend: str) -> tuple[np.dtype, np.dtype]:
     """The type of the result, and the one that it is summed in."""
     if blend == "crop":
-        return returned, np.dtype("uint8") if returned == np.bool_ else returned
+        return returned, np.dtype("uint8") if returned == np.bool_ else dtypes.widened(returned)
     if dtypes.kind(returned) < dtypes.FLOAT:
         returned = np.dtype("float64" if returned.itemsize == 8 else "float32")
     return returned, dtypes.widened(returned)

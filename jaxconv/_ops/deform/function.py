@@ -1,6 +1,7 @@
-"""Deformable convolution."""
+"""`deform_conv`: its arguments, and how JAX's transformations reach its programs."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -9,13 +10,12 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._arrays.shifted_windows import Forward, Layer, WithCustomVjp
 from jaxconv._ops.arguments import Compute, as_array, forward_problem
+from jaxconv._ops.deform.sampling import Deformation
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, integer
-from jaxconv._primitive import autodiff
+from jaxconv._primitive import windowed
 from jaxconv._primitive.leading_axes import Mapped
-from jaxconv._primitive.over_batch import Blockwise, Cell, over_batch
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Problem
 from jaxconv._spec.sizes import INDEX_LIMIT
@@ -66,7 +66,7 @@ def deform_conv(
     x, kernel, offsets = as_array("x", x), as_array("kernel", kernel), as_array("offsets", offsets)
     mask = None if mask is None else as_array("mask", mask)
     if dtypes.kind(jnp.result_type(dtypes.of(x), dtypes.of(kernel))) < dtypes.FLOAT:
-        kernel, x = kernel.astype("float32"), x.astype("float32")
+        kernel = kernel.astype("float32")
     compute = Compute.parse(
         groups, precision, preferred_element_type, "auto", workspace, exact, custom_vjp
     )
@@ -98,28 +98,20 @@ def _convolve(p: Problem, axes: Layout, offset_groups: int, *given: Any) -> Arra
     batch = p.batch_shape(arrays[0].shape)
     if 0 in (*arrays[0].shape, *arrays[1].shape):
         return axes.outward("y", jnp.zeros(p.shape("y", batch), p.dtype))
-    # JAX sums partial gradients in their operand's type: over padding, over the lanes or devices
-    # that share it, and without the custom rule over samples and blocks.
-    operands = [
-        *(_wide(a.astype(p.operand_dtype)) for a in arrays[:2]),
-        *map(_floating, arrays[2:]),
-    ]
-    operands = list(map(autodiff.vary, operands, autodiff.replicated_axes(*operands)))
-    layer = Layer(p, offset_groups)
-    f = Blockwise(
+    x, kernel, *shifts = arrays
+    # Large arrays of integers stay as they are, and are converted a slice at a time.
+    x = x.astype(p.operand_dtype) if dtypes.kind(x.dtype) >= dtypes.FLOAT else x
+    operands = [x, kernel.astype(p.operand_dtype), *shifts]
+    shift_size = max(math.prod(a.shape[len(batch) :]) for a in shifts)
+    layer, pixels = Deformation(p, offset_groups), p.geometry.extended().pixels
+    f = windowed.Windowed(
         "deform_conv",
-        Forward(layer),
+        layer.forward,
         Mapped(tuple(i != 1 for i in range(len(operands))), (True,)),  # All but the kernel.
-        (Cell(p.shape("y", ()), p.dtype),),
-        p.geometry.extended().pixels * offset_groups,
-        reverse=WithCustomVjp(layer) if p.custom_vjp else None,
+        (windowed.Cell(p.shape("y", ()), p.dtype),),
+        rows=pixels * offset_groups,
+        held=max(pixels * p.channels, shift_size) * p.accumulator.itemsize,
+        vjp=layer.vjp if p.custom_vjp else None,
+        like=p,
     )
-    return axes.outward("y", over_batch(f, len(batch), *operands)[0])
-
-
-def _wide(a: Array) -> Array:
-    return a.astype(dtypes.widened(a.dtype))
-
-
-def _floating(a: Array) -> Array:
-    return _wide(a) if dtypes.kind(a.dtype) == dtypes.FLOAT else a.astype("float32")
+    return axes.outward("y", windowed.run(f, len(batch), *operands)[0])

@@ -6,16 +6,17 @@ two gradients by that pattern, and runs anything else as a forward pass over a p
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.gemm import gemm_type, mirrored_kernel
+from jaxconv._arrays.gemm import can_win, gemm_type, mirrored_kernel
 from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._arrays.schedule import Schedule, padded_bytes
+from jaxconv._arrays.workarounds import apart_from_convolution
 from jaxconv._lowerings.interface import Lowering
+from jaxconv._lowerings.xla import on_cpu
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import mirrored_padding
 from jaxconv._spec.geometry import channels_last_numbers
@@ -34,7 +35,7 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     g, (before, padding) = p.geometry, _padding(p)
     numbers = channels_last_numbers(g.rank)
-    if p.target.has_matrix_units:
+    if not p.target.is_cpu:
         by_group = kernel.astype(_types(p)[0]).reshape(*kernel.shape[:-1], p.groups, -1)
         kernel = lax.rev(lax.collapse(by_group.swapaxes(-2, -3), -3, -1), range(g.rank))
         numbers = numbers._replace(rhs_spec=_exchanged(numbers.rhs_spec))
@@ -48,10 +49,10 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     g, (before, padding) = p.geometry, _padding(p)
-    x, dy = _shielded(pad_zeros(x, before), dy, p)  # Behind a transpose, it would cost a copy.
+    x, dy = _shielded(pad_zeros(x, before), dy, p)  # After a transpose, this would copy.
     numbers = channels_last_numbers(g.rank)
     window = (g.dilation, padding, g.inflation, _stride(p))
-    if p.target.has_matrix_units:
+    if not p.target.is_cpu:
         image, weights, _ = map(_exchanged, numbers)
         numbers = lax.ConvDimensionNumbers(image, image, weights)
         return _convolve(x, dy, (*window, numbers), p, batch_group_count=p.groups)
@@ -68,18 +69,19 @@ def _exchanged(spec: Any) -> tuple[int, ...]:
 def _padding(p: Task) -> tuple[Pairs, Pairs]:
     """What to pad or crop beforehand, and what to leave to XLA.
 
-    XLA is wrong for some negative padding, which the gradients would also derive from padding wider
-    than a window. They derive it from a tail that no window reads too, which only a CPU gets wrong.
+    XLA gets some negative padding wrong, so it must never see any. The gradients turn padding
+    that is wider than a window into negative padding. They do the same for pixels at the end that
+    no window reads, a case that XLA gets wrong only on a CPU.
     """
     ours, theirs = [], []
     for given in p.geometry.axes:
         a = given.fitted()
-        if p.op is Op.FORWARD and p.target.has_matrix_units:
+        if p.op is Op.FORWARD and not p.target.is_cpu:
             a = given
         elif p.op is Op.FORWARD and a.high < 0 <= given.high:  # A crop would copy the input.
             a = a.replace(high=0)
         safe = 0 <= a.low < a.span and a.high < a.span
-        if p.target.has_matrix_units and min(given.low, given.high) >= 0:
+        if not p.target.is_cpu and min(given.low, given.high) >= 0:
             tail, safe = 0, safe or p.op is Op.FORWARD
         else:
             tail = min(a.high, 0)
@@ -90,22 +92,15 @@ def _padding(p: Task) -> tuple[Pairs, Pairs]:
 
 def _stride(p: Task) -> list[int]:
     g = p.geometry
-    if p.op is Op.FORWARD or p.target.has_matrix_units:
+    if p.op is Op.FORWARD or not p.target.is_cpu:
         return list(map(min, g.stride, g.padded))
     return [s if n > 1 else 1 for s, n in zip(g.stride, g.out)]
 
 
 def _shielded(a: Array, b: Array, p: Task) -> tuple[Array, Array]:
-    """The operands in the type that is multiplied, and safe from what comes before them."""
+    """The operands in the type that is multiplied, and kept apart from any pad before them."""
     operand, _ = _types(p)
-    a, b = a.astype(operand), b.astype(operand)
-    # XLA merges a pad that comes before into the convolution. Before JAX 0.12 it can then read what
-    # the pad had cropped. On an accelerator a barrier may cost a fusion, so only those get one.
-    if not p.target.has_matrix_units:
-        a, b = map(lax.optimization_barrier, (a, b))
-    elif jax.__version_info__ < (0, 12):
-        a = lax.optimization_barrier(a)
-    return a, b
+    return apart_from_convolution(a.astype(operand), b.astype(operand), p.target)
 
 
 def _convolve(a: Array, b: Array, window: Any, p: Task, **options: Any) -> Array:
@@ -114,12 +109,12 @@ def _convolve(a: Array, b: Array, window: Any, p: Task, **options: Any) -> Array
 
 
 def _types(p: Task) -> tuple[np.dtype, np.dtype]:
-    """Of the operands and of the result. An accelerator sums 16-bit floats in float32 unasked."""
-    if not p.target.has_matrix_units:
+    """The types of XLA's operands and result. An accelerator sums 16-bit floats in float32."""
+    if p.target.is_cpu:
         return p.accumulator, p.accumulator
     operand = gemm_type(p.operand_dtype, p)
     # cuDNN returns the type that it is given, so a wide result would cost a copy of both operands.
-    # A part of a bfloat16 sum is rounded instead, as in lax. A float16 one could overflow.
+    # So each part of a longer bfloat16 sum is rounded, as in lax. In float16 it could overflow.
     rounds_parts = p.target.calls_cudnn and p.final_dtype == operand == jnp.bfloat16
     narrow = dtypes.is_narrow_float(operand) and (p.dtype == operand or rounds_parts)
     return operand, operand if narrow else p.accumulator
@@ -127,7 +122,7 @@ def _types(p: Task) -> tuple[np.dtype, np.dtype]:
 
 def _available(p: Task) -> bool:
     g = p.geometry
-    if g.inflated and (not p.target.has_matrix_units or any(map(any, _padding(p)[0]))):
+    if g.inflated and (p.target.is_cpu or any(map(any, _padding(p)[0]))):
         return False
     return not (p.target.calls_cudnn and _cudnn_refuses(p))
 
@@ -135,7 +130,7 @@ def _available(p: Task) -> bool:
 def _cudnn_refuses(p: Task) -> bool:
     g = p.geometry
     one_axis = sum(n > 1 for n in g.padded) <= 1
-    # It is reported to find no algorithm for this layer.
+    # cuDNN is reported to find no algorithm for this layer.
     unsupported = p.operand_dtype == jnp.bfloat16 and min(max(g.stride), max(g.dilation)) > 1
     return dtypes.kind(p.operand_dtype) < dtypes.FLOAT or g.rank > 3 or (one_axis and unsupported)
 
@@ -144,23 +139,38 @@ def _schedule(p: Task) -> Schedule:
     operand, result = _types(p)
     whole = {role: p.elements(role) * operand.itemsize for role in p.operand_roles}
     whole[p.result_role] = p.elements(p.result_role) * result.itemsize
-    transposed = p.op is Op.KERNEL_GRAD and not p.target.has_matrix_units
+    transposed = p.op is Op.KERNEL_GRAD and p.target.is_cpu
     copied = [role for role in ROLES[p.op] if transposed or whole[role] != p.nbytes(role)]
     padded = any(map(any, _padding(p)[0])) * (padded_bytes(p) or p.nbytes("x"))
     return Schedule.at_once(p, sum(whole[role] for role in copied) + padded)
 
 
 def _one_group_at_a_time(p: Task) -> bool:
-    """On a CPU, its grouped kernel gradient spreads a NaN across the groups."""
+    """On a CPU, XLA's grouped kernel gradient spreads a NaN across the groups."""
     chosen_as_exact = p.exact and p.algorithm == "auto"
-    return p.op is Op.KERNEL_GRAD and chosen_as_exact and not p.target.has_matrix_units
+    return p.op is Op.KERNEL_GRAD and chosen_as_exact and p.target.is_cpu
+
+
+def _worth_trying(p: Task) -> bool:
+    if p.target.is_cpu:
+        return can_win(p) and on_cpu.has_fast_form(p)
+    # XLA all-gathers a sharded batch, in a pass that sums over several channels of each group.
+    summed = {Op.FORWARD: p.group_channels, Op.INPUT_GRAD: p.group_features}.get(p.op, 1)
+    gathers = min(p.target.devices, p.groups, summed) > 1
+    # A TPU has no 64-bit arithmetic. XLA emulates it, but not in its convolution.
+    emulated = not p.target.calls_cudnn and np.real(np.zeros((), p.accumulator)).itemsize == 8
+    # Its convolution ignores a dot algorithm, which a GEMM follows.
+    return not (gathers or emulated or dtypes.is_dot_algorithm(p.precision))
 
 
 LOWERING = Lowering(
     {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
+    on_cpu.counts,
+    "nothing else should be clearly faster",
+    _worth_trying,
     available=_available,
     partitioned_by_xla=True,
-    drops_taps=lambda p: not p.target.has_matrix_units,
+    drops_taps=lambda p: p.target.is_cpu,
     one_group_at_a_time=_one_group_at_a_time,
 )

@@ -1,4 +1,4 @@
-"""`deform_conv` runs through `over_batch`, so it knows its target, its lanes and its shards."""
+"""`deform_conv` is a windowed operation, so it knows its target, its lanes and its shards."""
 
 import functools
 
@@ -13,6 +13,7 @@ from tests.helpers import assert_close, cpu_mesh, random, shaped, with_gradients
 SHAPES = [(8, 6, 7, 4), (3, 2, 4, 5), (8, 4, 6, 12), (8, 4, 6, 6), (8, 4, 6, 5)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("custom_vjp", [True, False])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_is_not_gathered(rng, axis_type, custom_vjp):
@@ -29,8 +30,11 @@ def test_a_sharded_batch_is_not_gathered(rng, axis_type, custom_vjp):
         assert collective not in compiled.as_text()
 
 
-@pytest.mark.parametrize("custom_vjp", [True, False])
-@pytest.mark.parametrize("mapped", [(0,), (1,), (2,), (0, 2, 3), (0, 1, 2, 3)])
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("mapped", "custom_vjp"),
+    [((0,), True), ((1,), True), ((2,), False), ((0, 2, 3), False), ((0, 1, 2, 3), True)],
+)
 def test_vmap_over_any_operands(rng, mapped, custom_vjp):
     f = functools.partial(deform_conv, custom_vjp=custom_vjp)
     arrays = [random(rng, (3,) * (i in (*mapped, 4)) + shape) for i, shape in enumerate(SHAPES)]

@@ -8,8 +8,8 @@ from fractions import Fraction
 from typing import Any
 
 from jaxconv._ops.options import each_axis
+from jaxconv._ops.tiles.axis import TiledAxis
 from jaxconv._spec.sizes import Shape
-from jaxconv._spec.tiling import Tiling
 
 Scale = float | Fraction | Sequence[float | Fraction]
 
@@ -68,8 +68,8 @@ def _shown(scales: Sequence[Fraction]) -> str:
     return str(scales[0]) if len(set(scales)) == 1 else f"({', '.join(map(str, scales))})"
 
 
-def place(axis: int, t: Tiling, length: int, scale: Fraction) -> tuple[Tiling, Tiling]:
-    """The tiles and their results, of `length` each. Tiles close up until their results meet."""
+def place(axis: int, t: TiledAxis, length: int, scale: Fraction) -> tuple[TiledAxis, TiledAxis]:
+    """Where the tiles lie, and their results of `length`. Tiles move closer until results meet."""
     unit = scale.denominator
     if not scale.numerator <= length <= math.ceil(t.tile * scale):
         raise ValueError(

@@ -1,27 +1,33 @@
 """Cuts a batch of tiles from an array, and adds their weighted results to another."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.padding import pad_zeros
+from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.tiles.axis import TiledAxis
+from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
-from jaxconv._spec.tiling import Tiling
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """Arrays have one batch axis. A `place` holds each tile's example, and its number per axis."""
+    """The tiles of arrays that have one batch axis.
+
+    A `place` locates a batch of tiles: an array of their examples, and then one array for each
+    spatial axis with their numbers along it.
+    """
 
     axes: Layout
-    tilings: tuple[Tiling, ...]
+    tilings: tuple[TiledAxis, ...]
     batch_size: int
 
     @property
@@ -41,6 +47,23 @@ class Tiles:
         tiles = lax.gather(x, self._starts(place), numbers, box, mode="promise_in_bounds")
         return self._pad(tiles, 1)
 
+    def reader(self, x: Array) -> Callable[[Sequence[Array]], Array]:
+        """`read` for a loop, in which the time to read a 16-bit tile must not depend on `x`'s size.
+
+        The values come from the bits of `x`, and the derivative from a float32 copy. That copy is
+        only made for a gradient, which is then summed in float32 too.
+        """
+        if not dtypes.is_narrow_float(x.dtype):
+            return functools.partial(self.read, x)
+
+        @jax.custom_jvp
+        def read(wide: Array, bits: Array, place: Sequence[Array]) -> Array:
+            return from_bits(self.read(bits, place), dtype)
+
+        read.defjvps(lambda tangent, _, *a: self.read(tangent, a[2]).astype(dtype), None, None)
+        dtype = x.dtype
+        return functools.partial(read, x.astype(dtypes.FLOAT32), as_bits(lax.stop_gradient(x)))
+
     def add(self, total: Array, place: Sequence[Array], tiles: Array) -> Array:
         # Unlike a dynamic update's, a scatter's transpose touches only the tile.
         numbers = lax.ScatterDimensionNumbers(self._cell, (0,), self._indexed)
@@ -49,11 +72,10 @@ class Tiles:
     def weigh(self, tiles: Array, place: Sequence[Array], blend: str, counted: Array) -> Array:
         """The share of each tile in the result. Tiles that are not `counted` have none."""
         tiles, first = self._pad(tiles, -1), self.axes.first_spatial_axis(tiles.ndim)
-        dtype = np.dtype(bool) if blend == "crop" else jnp.finfo(tiles.dtype).dtype
+        dtype = tiles.real.dtype
         keep, scale = lax.expand_dims(counted, range(1, tiles.ndim)), []
         for axis, (t, i) in enumerate(zip(self.tilings, place[1:]), first):
-            row = jnp.minimum(i, jnp.maximum(t.first_regular, i - t.repeats))
-            weights = jnp.asarray(t.weights(blend), dtype)[row]
+            weights = t.weights(i, blend, dtype)
             weights = lax.expand_dims(weights, sorted({*range(1, tiles.ndim)} - {axis}))
             if blend == "crop":
                 keep &= weights
@@ -83,8 +105,7 @@ class Tiles:
         return (0, *range(first, first + self.axes.rank))
 
     def _starts(self, place: Sequence[Array]) -> Array:
-        starts = (jnp.minimum(i * t.step, t.last_start) for t, i in zip(self.tilings, place[1:]))
-        return jnp.stack([place[0], *starts], -1)
+        return jnp.stack([place[0], *map(TiledAxis.start, self.tilings, place[1:])], -1)
 
     def _pad(self, tiles: Array, sign: int) -> Array:
         amounts = [(0, sign * (t.tile - t.inside)) for t in self.tilings]

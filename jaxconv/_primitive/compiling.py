@@ -1,4 +1,4 @@
-"""What both primitives do when they are lowered: find the target, and trace a function for it."""
+"""What both primitives do when JAX compiles them: find the target, and trace a function for it."""
 
 import functools
 import math
@@ -18,15 +18,14 @@ from jaxconv._spec.target import PLATFORMS, Target
 
 
 def register(primitive: Primitive, build: Callable[..., Function]) -> None:
-    """Lowers `primitive` as the function `build(target, types, **params)`."""
-    mlir.register_lowering(primitive, functools.partial(_lower, build, "other"))
+    """Has JAX compile `primitive` as the function `build(target, types, **params)`."""
+    mlir.register_lowering(primitive, functools.partial(_compile, build, "other"))
     for platform in PLATFORMS:
-        mlir.register_lowering(primitive, functools.partial(_lower, build, platform), platform)
+        mlir.register_lowering(primitive, functools.partial(_compile, build, platform), platform)
 
 
-def _lower(build: Any, platform: str, ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
-    context = ctx.module_context.axis_context
-    target = Target(platform, _device_kind(context), _automatic_devices(context))
+def _compile(build: Any, platform: str, ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+    target = Target(platform, _automatic_devices(ctx.module_context.axis_context))
     # The function is traced without shardings in its types, and XLA propagates them.
     avals = [ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]
     with (
@@ -43,13 +42,6 @@ def _automatic_devices(context: Any) -> int:
         mesh = context.mesh.shape
         return math.prod(mesh[name] for name in mesh if name not in context.manual_axes)
     return context.num_devices
-
-
-def _device_kind(context: Any) -> str | None:
-    """JAX tells it only through a mesh."""
-    mesh = context.mesh if isinstance(context, mlir.SPMDAxisContext) else context.abstract_mesh
-    device = None if mesh is None else mesh.abstract_mesh.abstract_device
-    return None if device is None else device.device_kind
 
 
 def eagerly(bind: Callable[..., Any], name: str, static: Any, *operands: Any) -> Any:

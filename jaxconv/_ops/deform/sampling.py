@@ -1,7 +1,7 @@
 """Deformable convolution in blocks: im2col at fractional positions, and its gradients.
 
-Arrays are `x (N, *S, offset groups, channels)`, `offsets (N, *out, offset groups, taps, rank)` and
-optionally `mask (N, *out, offset groups, taps)`.
+A sample is what one tap of one window reads, for one offset group. It is interpolated between the
+pixels at its `2**rank` corners.
 """
 
 import dataclasses
@@ -29,14 +29,34 @@ from jaxconv._spec.target import Target
 
 _FAR = 2**30  # Outside any image, and within int32.
 
+_store = functools.partial(write, differentiable=True)
+
 
 @dataclasses.dataclass(frozen=True)
-class Layer:
+class Deformation:
+    """The programs of a deformable layer, on channels-last `(x, kernel, offsets, *mask)`."""
+
     problem: Problem
     offset_groups: int
 
-    def task(self, batch: int, target: Target) -> Task:
-        """Over the image that `operands` returns."""
+    def forward(self, target: Target, *operands: Array) -> list[Array]:
+        p = self._task(operands[0].shape[0], target)
+        if p.empty:
+            return [jnp.zeros(p.result_shape, p.dtype)]
+        return [_forward(p, *self._reshaped(*operands))]
+
+    def vjp(self, target: Target, *arrays: Array) -> Sequence[Array]:
+        """From the operands and `dy`, the gradient of each operand. 16-bit floats give float32."""
+        *operands, dy = arrays
+        p = self._task(dy.shape[0], target)
+        if p.empty:
+            return list(map(jnp.zeros_like, operands))
+        gradients = _gradients(p, self._reshaped(*operands), dy)
+        wide = (a.astype(g.dtype) for a, g in zip(operands, gradients))
+        return jax.vjp(self._reshaped, *wide)[1](gradients)
+
+    def _task(self, batch: int, target: Target) -> Task:
+        """The task over the image that `_reshaped` returns."""
 
         def cropped(a: Axis) -> Axis:
             size, low = max(a.size + min(a.low, 0) + min(a.high, 0), 0), max(a.low, 0)
@@ -45,9 +65,15 @@ class Layer:
         p = self.problem
         return p.replace(geometry=p.geometry.extended().map(cropped)).on(batch, target)
 
-    def operands(self, x: Array, kernel: Array, offsets: Array, *mask: Array) -> list[Array]:
-        """From channels-last arrays to the shapes above."""
+    def _reshaped(self, x: Array, kernel: Array, offsets: Array, *mask: Array) -> list[Array]:
+        """The operands as the functions below take them, with `G` offset groups.
+
+        `x` is `(N, *S, G, channels)`, `offsets` are `(N, *out, G, taps, rank)`, and `mask` is
+        `(N, *out, G, taps)`.
+        """
         g = self.problem.geometry
+        # Integers become floats only here, a slice of the batch at a time.
+        x, offsets = (a.astype(dtypes.floating(a.dtype)) for a in (x, offsets))
         # Offsets can reach anywhere, so what negative padding crops must really be gone.
         crops = [(min(lo, 0), min(hi, 0)) for lo, hi in g.padding]
         x = padding.pad_zeros(padding.extend(x, g), crops)
@@ -56,45 +82,8 @@ class Layer:
         return [x, kernel, offsets.reshape(*samples, g.rank), *(a.reshape(samples) for a in mask)]
 
 
-@dataclasses.dataclass(frozen=True)
-class Forward:
-    layer: Layer
-
-    def __call__(self, target: Target, x: Array, *rest: Array) -> list[Array]:
-        p = self.layer.task(x.shape[0], target)
-        if p.empty:
-            return [jnp.zeros(p.result_shape, p.dtype)]
-        if self.layer.problem.custom_vjp:  # Only JAX's own gradient needs a wide image to sum in.
-            x = x.astype(p.operand_dtype)
-        return [_forward(p, *self.layer.operands(x, *rest))]
-
-
-class WithCustomVjp(Forward):
-    def __call__(self, target: Target, *operands: Array) -> list[Array]:
-        return _with_custom_vjp(Forward(self.layer), target, *operands)
-
-
-def _save(f: Forward, target: Target, *operands: Array) -> tuple[list[Array], Sequence[Array]]:
-    return f(target, *operands), operands
-
-
-def _pull_back(f: Forward, target: Target, operands: Any, cts: list[Array]) -> tuple[Array, ...]:
-    (x, *rest), (dy,) = operands, cts
-    p = f.layer.task(dy.shape[0], target)
-    if p.empty:
-        return tuple(map(jnp.zeros_like, operands))
-    grads = _gradients(p, f.layer.operands(x.astype(p.operand_dtype), *rest), dy)
-    return jax.vjp(f.layer.operands, *operands)[1](grads)
-
-
-_with_custom_vjp = jax.custom_vjp(Forward.__call__, nondiff_argnums=(0, 1))
-_with_custom_vjp.defvjp(_save, _pull_back)
-
-_store = functools.partial(write, differentiable=True)
-
-
 def _forward(p: Task, x: Array, kernel: Array, *shifts: Array) -> Array:
-    @jax.checkpoint  # Without the custom rule, this is what keeps columns from being saved.
+    @jax.checkpoint  # Where JAX differentiates this function, it would otherwise save the columns.
     def compute(start: Sequence[Array]) -> Array:
         block = Block(start, blocks.size)
         weights, corners = _corners(p, x, block, *map(block.read, shifts))
@@ -107,13 +96,14 @@ def _forward(p: Task, x: Array, kernel: Array, *shifts: Array) -> Array:
 
 
 def _gradients(p: Task, operands: Sequence[Array], dy: Array) -> list[Array]:
-    """Rebuilds each block's columns, and adds into one image where autodiff would make many."""
+    """Rebuilds each block's columns. It adds into one image, where JAX makes one per corner."""
     x, kernel, *shifts = operands
 
     def step(block: Block, grads: Sequence[Array]) -> Sequence[Array]:
         dx, dkernel, *dshifts = grads
         locate = functools.partial(_corners, p, x, block)
-        weights, pull_back, corners = jax.vjp(locate, *map(block.read, shifts), has_aux=True)
+        wide = (block.read(a).astype(d.dtype) for a, d in zip(shifts, dshifts))
+        weights, pull_back, corners = jax.vjp(locate, *wide, has_aux=True)
         columns = block.zero_repeats(_interpolate(p, x, weights, corners))
         rows = block.read(dy)
         dkernel += gemm.columns_times_dy(columns, block.zero_repeats(rows), p)
@@ -131,10 +121,10 @@ def _gradients(p: Task, operands: Sequence[Array], dy: Array) -> list[Array]:
     dx = jnp.zeros_like(x, p.accumulator).reshape(-1, x.shape[-1])
     shape = (p.geometry.taps * p.group_channels, p.groups, p.group_features)
     dkernel = jnp.zeros(shape, p.accumulator).swapaxes(0, 1)
-    zeros = (dx, dkernel, *map(jnp.zeros_like, shifts))
-    dx, dkernel, *rest = _blocks(p, x).fold(step, zeros)
+    dshifts = (jnp.zeros_like(a, dtypes.widened(dtypes.floating(a.dtype))) for a in shifts)
+    dx, dkernel, *rest = _blocks(p, x).fold(step, (dx, dkernel, *dshifts))
     grads = (dx, dkernel.swapaxes(0, 1), *rest)
-    return [g.reshape(a.shape).astype(dtypes.widened(a.dtype)) for g, a in zip(grads, operands)]
+    return [g.reshape(a.shape) for g, a in zip(grads, operands)]
 
 
 def _blocks(p: Task, x: Array) -> Blocks:
@@ -148,15 +138,13 @@ def _blocks(p: Task, x: Array) -> Blocks:
 def _corners(
     p: Task, x: Array, block: Block, offsets: Array, mask: Array | None = None
 ) -> tuple[list[Array], list[tuple[Array, Array]]]:
-    """For each corner around the samples: its weight; and its row of `x` and whether that exists.
+    """The weight of each corner of the samples; then its row of `x`, and whether that exists.
 
-    Each is `(*block.size, taps, offset groups)`.
+    All these arrays are `(*block.size, taps, offset groups)`.
     """
     g, real = p.geometry, jnp.finfo(p.accumulator).dtype
     offsets = offsets.swapaxes(-2, -3).astype(real)
-    mask = (
-        jnp.ones(offsets.shape[:-1], real) if mask is None else mask.swapaxes(-1, -2).astype(real)
-    )
+    mask = jnp.ones_like(offsets[..., 0]) if mask is None else mask.swapaxes(-1, -2).astype(real)
     example, *windows = block.coordinates(mask.shape[-2:])
     taps = unravel(positions(mask.shape, mask.ndim - 2), g.kernel)
     sides = []
