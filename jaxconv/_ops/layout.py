@@ -105,8 +105,15 @@ class Layout:
     ) -> Problem:
         """With channels first, each channel counts as an example, so that nothing is transposed."""
         channels = 1 if self.channels_first else channels
-        options = {"custom_vjp": bool(custom_vjp), "taps_first": self.channels_first}
-        return Problem(op, g, channels, dtype, dtype).replace(**options)
+        return Problem(
+            op,
+            g,
+            channels,
+            dtype,
+            dtype,
+            custom_vjp=bool(custom_vjp),
+            taps_first=self.channels_first,
+        )
 
     def planes_inward(self, a: Array) -> Array:
         return a[..., None] if self.channels_first else a

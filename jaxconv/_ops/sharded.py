@@ -201,9 +201,8 @@ def _run(p: Problem, image: _SplitImage, a: Array, kernel: Array) -> Array:
             wide, a = widening.widen(p, "x", a, across_devices=True) if image.splits else (p, a)
             result = autodiff.apply(wide, image.exchange(a), kernel)
         else:
-            wide = p.replace(
-                dtype=dtypes.widened(p.dtype)
-            )  # Halos are added to their owners' sums.
+            # Halos are added to their owners' sums, so they stay wide until then.
+            wide = p.replace(dtype=dtypes.widened(p.dtype))
             result = image.exchange_transpose(autodiff.apply(wide, a, kernel))
         return image.axes.outward("x", result.astype(p.dtype))
 

@@ -70,12 +70,13 @@ def _schedule(p: Task) -> Schedule:
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:
+    t = cheapest_tiling(p)
     points, rows, depth, width = schedule.gemm or ()
     points *= schedule.blocks.count
     images = depth * (rows + width) if p.op is Op.KERNEL_GRAD else rows * (depth + width)
     return gemm_counts(p, schedule) | {
         "winograd_point": points * images,
-        "winograd_weight": cheapest_tiling(p).points * cheapest_tiling(p).depth * p.features,
+        "winograd_weight": t.points * t.depth * p.features,
     }
 
 

@@ -61,9 +61,8 @@ class TiledAxis:
             row = jnp.zeros_like(numbers)
             return take_runs(jnp.asarray(values[None]), row, short.start(numbers), self.inside)
 
-        if (
-            blend == "crop"
-        ):  # A pixel comes from the tile in which it lies deepest, or the first such.
+        if blend == "crop":
+            # A pixel comes from the tile in which it lies deepest, or the first such.
             depth = np.minimum(at, self.tile - 1 - at)
             deepest, owner = np.full(short.size, -1), np.zeros(short.size, np.int32)
             for number, start in enumerate(starts):
