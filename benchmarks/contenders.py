@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import importlib.util
 import json
+import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -111,22 +113,26 @@ def by_jaxconv(layer, **options):
     )
 
 
-XLA_LEGEND = (
-    "By XLA: which of the result (y) and its gradients (dx, dw) XLA's convolution computes."
-)
+LIBRARIES = {"oneDNN": "onednn", "XLA": "xla"}  # Each with the start of its lowerings' names.
+LEGEND = "By a library: which of the result (y) and its gradients (dx, dw) it computes."
 
 
-def passes_by_xla(layer, dtype="float32", **options):
-    """The passes that go to XLA's convolution. In brackets, those with `exact=False`, if others."""
+def passes_by(library, layer, dtype="float32", **options):
+    """The passes that go to a library. In brackets, those with `exact=False`, if others."""
     operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in layer.shapes()[:2]]
     options |= by_jaxconv(layer).keywords | {"transposed": layer.op == "deconv"}
 
     def marks(exact):
-        steps = jaxconv.explain(*operands, exact=exact, **options).steps
-        return " ".join(n for n, s in zip(("y", "dx", "dw"), steps) if s.lowering == "xla") or "-"
+        steps = zip(("y", "dx", "dw"), jaxconv.explain(*operands, exact=exact, **options).steps)
+        return " ".join(n for n, s in steps if s.lowering.startswith(LIBRARIES[library])) or "-"
 
     default, loose = marks(True), marks(False)
     return default if default == loose else f"{default} ({loose})"
+
+
+def onednn(allowed):
+    """A context for compiling. Without oneDNN, plans are those of Arm processors and exports."""
+    return mock.patch.dict(os.environ, {} if allowed else {"JAXCONV_ONEDNN": "0"})
 
 
 def by_lax(layer, layout="channels_last", **options):

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from benchmarks import contenders, timing
 
 MODES = ("forward", "train")
-LOOSE, GATHER = "exact=False", "im2col"
+LOOSE, PLAIN, GATHER = "exact=False", "no oneDNN", "im2col"
 
 
 def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1, gather=True, dtype="float32"):
@@ -23,6 +23,7 @@ def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1, gather=True
         LOOSE: contenders.by_jaxconv(layer, algorithm=algorithm, exact=False),
     }
     if gather:
+        functions[PLAIN] = contenders.by_jaxconv(layer, algorithm=algorithm)
         functions[GATHER] = contenders.by_jaxconv(layer, algorithm=GATHER)
     calls = {name: contenders.jax_calls(f, arrays) for name, f in functions.items()}
     if torch and dtype == "float32" and layer.pad_lo == layer.pad_hi:
@@ -31,11 +32,14 @@ def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1, gather=True
     result = {}
     for mode in MODES:
         racing = {name: each[mode] for name, each in calls.items()}
-        others = [name for name in (LOOSE, GATHER) if name in racing]
-        for name in others:
-            if contenders.program(racing[name]) == contenders.program(racing["jaxconv"]):
-                del racing[name]  # A second timing would differ only by noise.
-        results = {name: call() for name, call in racing.items()}
+        others = [name for name in (LOOSE, PLAIN, GATHER) if name in racing]
+        default, results = contenders.program(racing["jaxconv"]), {}
+        for name, call in list(racing.items()):
+            with contenders.onednn(name != PLAIN):
+                if name in others and contenders.program(call) == default:
+                    del racing[name]  # A second timing would differ only by noise.
+                else:
+                    results[name] = call()
         timing.check_agreement(f"{layer.name}, {mode}", results, timing.tolerance(dtype))
         del results
         times = timing.race(racing, rounds, turn)
@@ -54,7 +58,7 @@ def speedups(results, mode, peer, ours="jaxconv"):
     return [times[mode][peer] / times[mode][ours] for times in results.values()]
 
 
-def report(results, by_xla=None):
+def report(results, marks=None):
     """Each speed-up with the default, and in brackets with `exact=False` where that differs."""
 
     def with_mean(mode, peer, ours):
@@ -62,14 +66,15 @@ def report(results, by_xla=None):
         return [*ratios, statistics.geometric_mean(ratios)]
 
     columns = {"layer": [*results, "geometric mean"]}
-    if by_xla:
-        columns["by XLA"] = [*by_xla, ""]
+    for library, by_layer in (marks or {}).items():
+        columns[library] = [*by_layer.values(), ""]
     for mode in MODES:
         columns[f"{mode}, ms"] = [*(times[mode]["jaxconv"] for times in results.values()), ""]
         for peer in peers(results):
             pairs = zip(*(with_mean(mode, peer, ours) for ours in ("jaxconv", LOOSE)))
             columns[f"{mode} vs {peer}"] = [timing.beside(*pair) for pair in pairs]
-        columns[f"{mode}, {GATHER} vs lax"] = with_mean(mode, "lax", GATHER)
+        for ours in (PLAIN, GATHER):
+            columns[f"{mode}, {ours} vs lax"] = with_mean(mode, "lax", ours)
     return timing.table([list(columns), *zip(*columns.values())])
 
 
@@ -117,15 +122,17 @@ def main(argv=None):
     record = {"machine": title, "algorithm": args.algorithm, "dtype": args.dtype[0]}
     record["batches"] = {layer.name: layer.batch for layer in layers}
     batches = "batches of {} to {}".format(*(f(record["batches"].values()) for f in (min, max)))
-    print(f"Above 1, jaxconv is faster. In brackets: {LOOSE}.\n{contenders.XLA_LEGEND}")
+    print(f"Above 1, jaxconv is faster. In brackets: {LOOSE}.\n{contenders.LEGEND}")
     for dtype in args.dtype:
-        results, by_xla = {}, {}
+        results, marks = {}, {f"by {library}": {} for library in contenders.LIBRARIES}
         for layer in (progress := tqdm(layers, unit="layer")):
             progress.set_description(layer.name)
             results[layer.name] = measure(layer, args.algorithm, torch, args.rounds, dtype=dtype)
-            by_xla[layer.name] = contenders.passes_by_xla(layer, dtype, algorithm=args.algorithm)
-        print(f"\n{title}, {dtype}, {batches}\n\n{report(results, by_xla.values())}")
-        figures = {"milliseconds": results, "by XLA": by_xla}
+            for library in contenders.LIBRARIES:
+                passes = contenders.passes_by(library, layer, dtype, algorithm=args.algorithm)
+                marks[f"by {library}"][layer.name] = passes
+        print(f"\n{title}, {dtype}, {batches}\n\n{report(results, marks)}")
+        figures = {"milliseconds": results, **marks}
         record |= figures if dtype == record["dtype"] else {dtype: figures}
         args.json.write_text(json.dumps(record, indent=1))
     if args.chart:

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import functools
 import json
 import math
 import statistics
@@ -89,16 +88,19 @@ def main(argv=None):
     def cells(four):
         return [timing.beside(*four[:2]), timing.beside(*four[2:])]
 
-    marks = functools.partial(contenders.passes_by_xla, algorithm=args.algorithm)
+    def marks(layer):
+        libraries = contenders.LIBRARIES
+        return [contenders.passes_by(name, layer, algorithm=args.algorithm) for name in libraries]
+
     worst = np.argsort(ratios.min(1))[: args.show]
     rows = [
-        [describe(drawn[i]), marks(drawn[i]), results[i]["forward"]["jaxconv"], *cells(ratios[i])]
+        [describe(drawn[i]), *marks(drawn[i]), results[i]["forward"]["jaxconv"], *cells(ratios[i])]
         for i in worst
     ]
-    rows.append(["geometric mean", "", "", *cells(list(map(statistics.geometric_mean, ratios.T)))])
-    timing.show(
-        [[f"seed {args.seed}", "by XLA", "forward, ms", "forward vs lax", "train vs lax"], *rows]
-    )
+    means = list(map(statistics.geometric_mean, ratios.T))
+    header = [f"seed {args.seed}", "by oneDNN", "by XLA", "forward, ms"]
+    footer = ["geometric mean", "", "", "", *cells(means)]
+    timing.show([[*header, "forward vs lax", "train vs lax"], *rows, footer])
     if args.save:
         named = (dataclasses.asdict(drawn[i]) | {"name": describe(drawn[i])} for i in worst)
         args.save.write_text("".join(json.dumps(each) + "\n" for each in named))

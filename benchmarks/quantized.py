@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import statistics
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +58,8 @@ def main(layers=LAYERS, rounds=5):
         ms = measure(layer, rounds)
         slowest = max(ms[mix] for mix in MIXES)
         rows.append([layer.name, slowest, ms["float32"] / slowest, ms["onnx"] / slowest])
-    timing.show(rows)
+    means = (statistics.geometric_mean(row[i] for row in rows[1:]) for i in (2, 3))
+    timing.show([*rows, ["geometric mean", "", *means]])
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def draw_axis(rng, rank, name, algorithm, first):
         s, d = pick(rng, [1, 1, 2, 3]), pick(rng, [1, 1, 2, 3])
         if algorithm == "reshape":
             s, d = k + pick(rng, [0, 0, 1]), 1
-        if algorithm == "winograd":
+        if "winograd" in algorithm:
             k, s = max(k, 2) if first else k, 1
         n, span = int(rng.integers(1, [24, 12, 7, 5][rank - 1])), (k - 1) * d + 1
         pair = tuple(map(int, rng.integers(-2, 7 if rank < 3 else 3, 2)))

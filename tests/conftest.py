@@ -100,6 +100,18 @@ def x64():
 
 
 @pytest.fixture
+def without_onednn(monkeypatch):
+    """The plans that Arm processors and exports get. Call only newly jitted functions."""
+    monkeypatch.setenv("JAXCONV_ONEDNN", "0")
+
+
+@pytest.fixture(params=["with oneDNN", "without oneDNN"])
+def each_cpu_plan(request):
+    if request.param == "without oneDNN":
+        request.getfixturevalue("without_onednn")
+
+
+@pytest.fixture
 def optimized():
     jax.config.update("jax_disable_most_optimizations", False)
     yield

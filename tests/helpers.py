@@ -16,6 +16,11 @@ on_cpu = pytest.mark.skipif(
     "__import__('jax').default_backend() != 'cpu'", reason="it is about the CPU's plans"
 )
 
+has_onednn = pytest.mark.skipif(
+    "__import__('jax').default_backend() != 'cpu' or __import__('platform').machine() != 'x86_64'",
+    reason="jaxlib has oneDNN only for x86-64",
+)
+
 # Relative to the largest expected value. Narrow floats are summed in float32 and rounded once.
 TOLERANCE = {
     "float16": 2**-10,
@@ -82,7 +87,7 @@ def planned_for(platform):
 
     Call only newly jitted functions inside: JAX's caches do not know of the change.
     """
-    target = mock.Mock(side_effect=lambda _, *rest: Target(platform, *rest))
+    target = mock.Mock(side_effect=lambda _, *rest, **more: Target(platform, *rest, **more))
     with mock.patch("jaxconv._primitive.compiling.Target", target):
         yield
     assert target.called
@@ -98,6 +103,10 @@ def compiled_text(f, *args):
 
 def has_xla_convolution(f, *args):
     return "stablehlo.convolution" in jax.jit(f).lower(*args).as_text()
+
+
+def calls_onednn(f, *args):
+    return "__onednn" in jax.jit(lambda *a: f(*a)).lower(*args).as_text()
 
 
 # The sign that `swap` has reached a layer is that no XLA convolution is left. "auto" may pick one.

@@ -87,6 +87,11 @@ def test_only_one_lowering_calls_the_convolution_of_xla():
     assert files_where(calls) == {"_lowerings/xla/passes.py", "compat/lax.py"}
 
 
+def test_only_one_module_names_the_calls_into_onednn():
+    naming = files_where(lambda _, tree: re.search("__onednn|ffi_call", ast.unparse(tree)))
+    assert naming == {"_arrays/onednn.py"}
+
+
 def test_the_docs_link_to_what_exists_and_list_every_public_name():
     project = Path(__file__).parent.parent
     for page in [project / "README.md", *project.glob("docs/*.md")]:

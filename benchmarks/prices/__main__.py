@@ -23,17 +23,22 @@ from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import PASSES, Op, Problem
 from jaxconv._spec.target import Target
 
-CPU = Target("cpu")
+CPU, WITHOUT_ONEDNN = Target("cpu"), Target("cpu", onednn=())
+SETTINGS = {
+    "default": {"exact": True},
+    "exact=False": {"exact": False},
+    "without oneDNN": {"exact": True, "target": WITHOUT_ONEDNN},
+}
 
 
-def problem(number, op, **options):
+def problem(number, op, target=CPU, **options):
     """The arguments of the planner, for one pass of a seeded layer."""
     layer = sample.draw(number)
     layer = layer.transposed() if layer.op == "deconv" else layer
     fields = layer.input, layer.kernel, layer.stride, layer.dilation, layer.pad_lo, layer.pad_hi
     g, precision = Geometry(tuple(map(Axis, *fields))), jax.lax.Precision.DEFAULT
     p = Problem(op, g, layer.c_in, FLOAT32, FLOAT32, layer.c_out, layer.groups, precision)
-    return p.replace(**{"exact": False} | options), (layer.batch,), CPU
+    return p.replace(**{"exact": False} | options), (layer.batch,), target
 
 
 def timed(numbers, path):
@@ -56,18 +61,25 @@ def races(records):
 
 
 def fit(passes):
-    """The prices, in nanoseconds, that make the estimates' relative errors small."""
+    """The prices, in nanoseconds. oneDNN's come second, so that they change no plan without it."""
+    prices = _fit_others([race for race in passes if race[0] < sample.MIXED], WITHOUT_ONEDNN, {})
+    return dict(sorted((prices | _fit_others(passes, CPU, prices)).items()))
+
+
+def _fit_others(passes, target, fixed):
+    """The prices besides those in `fixed`, which make the estimates' relative errors small."""
     rows = [
         (race, plan.counts, 1e9 * seconds[plan.lowering])
         for race, (number, op, seconds) in enumerate(passes)
-        for plan in choose.candidates(*problem(number, op))
+        for plan in choose.candidates(*problem(number, op, target))
         if plan.lowering in seconds
     ]
     race, counted, times = map(np.array, zip(*rows))
-    names = sorted({name for counts in counted for name in counts})
+    names = sorted({name for counts in counted for name in counts} - fixed.keys())
     shares = (
         np.array([[counts.get(name, 0) for name in names] for counts in counted]) / times[:, None]
     )
+    settled = [sum(n * fixed.get(name, 0) for name, n in each.items()) for each in counted] / times
     # The search starts where no one count explains more than a tenth of most timings.
     start = np.log(
         [0.1 / np.quantile(each[each > 0], 0.9) if each.any() else 1 for each in shares.T]
@@ -76,17 +88,19 @@ def fit(passes):
     weights = np.array([(times[race == r].min() / time) ** 0.25 for r, time in zip(race, times)])
 
     def errors(logs):
-        return np.concatenate([weights * np.log(shares @ np.exp(logs)), 0.02 * (logs - start)])
+        return np.concatenate(
+            [weights * np.log(settled + shares @ np.exp(logs)), 0.02 * (logs - start)]
+        )
 
     logs = optimize.least_squares(errors, start, loss="soft_l1", f_scale=0.3).x
     return {name: float(f"{price:.3g}") for name, price in zip(names, np.exp(logs))}
 
 
-def regrets(passes, exact):
+def regrets(passes, **options):
     """For each pass that has a choice, its regret and a description. The worst come first."""
     found = []
     for number, op, seconds in passes:
-        arguments = problem(number, op, exact=exact)
+        arguments = problem(number, op, **options)
         names = {plan.lowering for plan in choose.candidates(*arguments)} & seconds.keys()
         if len(names) > 1:
             chosen, best = choose.plan(*arguments).lowering, min(names, key=seconds.get)
@@ -97,7 +111,7 @@ def regrets(passes, exact):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=480, help="how many layers to time")
+    parser.add_argument("--layers", type=int, default=560, help="how many layers to time")
     parser.add_argument(
         "--timings",
         type=Path,
@@ -116,8 +130,9 @@ def main(argv=None):
     cpu_rules.PRICES.update(prices)
 
     rows = [["regret", "passes", "geometric mean", "over 2", "worst", "at"]]
-    for label, exact in [("default", True), ("exact=False", False)]:
-        ratios, layers = zip(*regrets(races(r for r in records if r["layer"] % 4 == 3), exact))
+    held_out = races(r for r in records if r["layer"] % 4 == 3)
+    for label, options in SETTINGS.items():
+        ratios, layers = zip(*regrets(held_out, **options))
         mean, over = statistics.geometric_mean(ratios), sum(ratio > 2 for ratio in ratios)
         rows.append([label, len(ratios), mean, over, ratios[0], layers[0]])
     timing.show(rows)

@@ -6,11 +6,13 @@ import numpy as np
 
 from benchmarks import contenders, odd
 
+MIXED = 480  # The layers after these serve only to price oneDNN.
+
 
 def draw(number):
-    """Layer `number`. Each kind comes round in turn, so any run of layers has them all."""
+    """Layer `number`. The first take each of `KINDS` in turn, and later ones are `mobile`."""
     rng = np.random.default_rng([2, number])
-    kind = KINDS[number % len(KINDS)]
+    kind = KINDS[number % len(KINDS)] if number < MIXED else mobile
     while True:
         layer = kind(rng)
         x, kernel, y = map(math.prod, layer.shapes())
@@ -45,6 +47,16 @@ def grouped(rng):
     size = _between(rng, *[(100, 8000), (7, 112)][rank - 1])
     sizes = [size] * rank, [_pick(rng, 3, 3, 5, 7)] * rank, _pick(rng, 1, 1, 2)
     return _layer(_between(rng, 1, 16), groups, channels, features, *sizes)
+
+
+def mobile(rng):
+    """A wide depthwise or 1x1 layer, as in MobileNet and ConvNeXt."""
+    rank, width = _pick(rng, 1, 2, 2, 2), 8 * _between(rng, 4, 128)
+    batch, size = _between(rng, 1, 32), [_between(rng, *[(100, 4000), (7, 112)][rank - 1])] * rank
+    stride = _pick(rng, 1, 1, 1, 2)
+    if rng.random() < 0.35:
+        return _layer(batch, 1, width, 8 * _between(rng, 2, 128), size, [1] * rank, stride)
+    return _layer(batch, width, 1, 1, size, [_pick(rng, 3, 3, 5, 7, 9, 13)] * rank, stride)
 
 
 def signal(rng):

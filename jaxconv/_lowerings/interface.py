@@ -32,6 +32,8 @@ class Lowering:
     available: Callable[[Task], bool] = lambda p: not p.geometry.inflated
     exact: bool = True  # Whether each result is a sum over its own window, and nothing else.
     partitioned_by_xla: bool = False  # If not, it runs on each shard of the batch apart.
+    # Which of `Target.onednn` it needs, if any: a convolution in some type, or the float32 matmul.
+    onednn_call: Callable[[Task], str] | None = None
 
     # The rest choose among the planner's rewrites.
     drops_taps: Callable[[Task], bool] = lambda p: True

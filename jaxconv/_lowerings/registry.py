@@ -2,6 +2,7 @@
 
 from jaxconv._lowerings import depthwise, grouped, im2col, planar, polyphase, reshape
 from jaxconv._lowerings.fft import passes as fft
+from jaxconv._lowerings.onednn import passes as onednn
 from jaxconv._lowerings.winograd import passes as winograd
 from jaxconv._lowerings.xla import passes as xla
 
@@ -15,4 +16,6 @@ LOWERINGS = {
     "winograd": winograd.LOWERING,
     "fft": fft.LOWERING,
     "xla": xla.LOWERING,
+    "onednn": onednn.LOWERING,
+    "onednn_winograd": winograd.BY_ONEDNN,
 }

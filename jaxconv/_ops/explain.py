@@ -18,7 +18,7 @@ from jaxconv._planner.autotune import default_device
 from jaxconv._planner.choose import plan
 from jaxconv._planner.plan import Plan
 from jaxconv._primitive.operation import parts_per_axis
-from jaxconv._spec.dtypes import wider
+from jaxconv._spec.dtypes import are_mixed_bytes, wider
 from jaxconv._spec.problem import PASSES, Problem
 from jaxconv._spec.sizes import MIB, Shape
 from jaxconv._spec.target import PLATFORMS, Target
@@ -88,6 +88,7 @@ class Explanation(Table):
         """The pass `p`, then the two that compute its gradients."""
         # A gradient has its operand's type, and takes a cotangent of the result's type.
         backward = p.replace(dtype=p.operand_dtype, operand_dtype=wider(p.operand_dtype, p.dtype))
+        backward = backward.replace(mixed_bytes=False)
         problems = [p, *(backward.replace(op=op) for op in PASSES if op is not p.op)]
         return cls(tuple(Step.of(_annotated(each, batch, target)) for each in problems))
 
@@ -170,7 +171,9 @@ def explain(
         problem, axes = forward_problem(x, kernel, window, layout, compute)
     else:
         raise ValueError("output_shape and output_padding are for transposed=True.")
-    problem = problem.replace(packed=segment_ids is not None)
+    problem = problem.replace(
+        packed=segment_ids is not None, mixed_bytes=are_mixed_bytes(x.dtype, kernel.dtype)
+    )
     if platform is not None:
         platform = _PLATFORMS[choice("platform", platform, _PLATFORMS)]
     return Explanation.of(problem, axes.split("x", x.shape)[0], _target(x, kernel, axes, platform))

@@ -88,6 +88,10 @@ def _with_rewrites(name: str, task: Task, chain: tuple[rewrites.Rewrite, ...]) -
     if _mirrors(lowering, p):
         chain += (_mirror(name, p),)
         p = chain[-1].inner
+    if lowering.onednn_call and not (
+        p.target.is_cpu and lowering.onednn_call(p) in p.target.onednn
+    ):
+        return None
     return Plan(task, name, lowering.schedule(p), chain) if p.op in lowering.computes else None
 
 

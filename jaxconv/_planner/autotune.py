@@ -88,7 +88,8 @@ def _lanes(p: Task) -> tuple[int, ...]:
 
 
 def _operands(p: Task, device: Any) -> list[jax.Array]:
-    values = np.random.default_rng(0).standard_normal(2**16 + 1).astype(p.operand_dtype)
+    dtype = np.int8 if p.mixed_bytes else p.operand_dtype
+    values = np.random.default_rng(0).standard_normal(2**16 + 1).astype(dtype)
     shapes = (_lanes(p) + p.shape(role, (p.batch,)) for role in p.operand_roles)
     arrays = [np.resize(values, shape) for shape in shapes]
     if p.packed:

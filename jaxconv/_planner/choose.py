@@ -1,12 +1,13 @@
 """Which plan computes a problem: the named lowering's, a rule's, the cheapest or the fastest."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 
 from jaxconv._arrays.schedule import Schedule
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._planner import accelerator_rules, autotune, cpu_rules
+from jaxconv._planner import accelerator_rules, autotune, cpu_rules, onednn_guard
 from jaxconv._planner.arrange import arrange, fits, on_one_shard, simplified
 from jaxconv._planner.plan import Plan
 from jaxconv._spec.problem import PASSES, Problem, Task
@@ -32,20 +33,34 @@ def plan(p: Problem, batch: Shape, target: Target) -> Plan:
     task, shards = on_one_shard(p, batch, target, target.devices)
     if task.empty:
         return Plan(task, "none", Schedule.at_once(task), (), shards, "an array is empty")
-    if p.algorithm in LOWERINGS and (named := arrange(p.algorithm, p, batch, target)):
+    chosen = _untimed(p, batch, target)
+    timed = p.algorithm == "autotune" and p.op in PASSES and _measurable(batch, target)
+    rivals = list(filter(fits, candidates(p, batch, target))) if timed else []
+    # The guard may start a process, so it is asked only about a call that a plan wants.
+    for call in filter(None, (each.onednn_call for each in (chosen, *rivals))):
+        if why := onednn_guard.refusal(call, target):
+            rest = tuple(name for name in target.onednn if name != call)
+            chosen = plan(p, batch, dataclasses.replace(target, onednn=rest))
+            return chosen.replace(reason=f"{chosen.reason}; oneDNN's {call} is not used: {why}")
+    plans = {each.lowering: each for each in (*rivals, chosen)}
+    return _by_timing(plans, chosen, task) if timed else chosen
+
+
+def _untimed(p: Problem, batch: Shape, target: Target) -> Plan:
+    if p.algorithm not in LOWERINGS:
+        return _automatic(p, batch, target)
+    if named := arrange(p.algorithm, p, batch, target):
         return named.replace(reason="it was named")
     chosen = _automatic(p, batch, target)
-    if p.algorithm in LOWERINGS:
-        return chosen.replace(reason=f"{p.algorithm!r} lacks this pass; {chosen.reason}")
-    if p.algorithm == "autotune" and p.op in PASSES and _measurable(batch, target):
-        plans = {each.lowering: each for each in candidates(p, batch, target) if fits(each)}
-        return _by_timing(plans | {chosen.lowering: chosen}, chosen, task)
-    return chosen
+    return chosen.replace(reason=f"{p.algorithm!r} lacks this pass; {chosen.reason}")
 
 
-def candidates(p: Problem, batch: Shape, target: Target) -> Iterator[Plan]:
+def candidates(
+    p: Problem, batch: Shape, target: Target, names: Iterable[str] = LOWERINGS
+) -> Iterator[Plan]:
     """The plan of each lowering that holds itself worth trying for a pass."""
-    for name, lowering in LOWERINGS.items():
+    for name in names:
+        lowering = LOWERINGS[name]
         if p.op in PASSES and (each := _allowed(name, lowering.worth_trying, p, batch, target)):
             yield each.replace(reason=lowering.reason)
 
@@ -78,6 +93,14 @@ def _xla_would_gather(p: Problem, batch: Shape, target: Target) -> bool:
 
 
 def _automatic(p: Problem, batch: Shape, target: Target) -> Plan:
+    """The best plan without oneDNN, unless one with it has a lower estimate."""
+    plain = _without_onednn(p, batch, target)
+    names = [name for name, lowering in LOWERINGS.items() if lowering.onednn_call]
+    rivals = list(filter(fits, candidates(p, batch, target, names))) if target.is_cpu else []
+    return min([plain, *rivals], key=cpu_rules.estimate_beside_onednn) if rivals else plain
+
+
+def _without_onednn(p: Problem, batch: Shape, target: Target) -> Plan:
     """The plan of the first rule that holds, or else the one with the lowest estimate."""
     ruled = []
     for rule in _RULES.get(target.platform, accelerator_rules.TPU):
@@ -85,7 +108,8 @@ def _automatic(p: Problem, batch: Shape, target: Target) -> Plan:
             ruled.append(each.replace(reason=rule.reason))
             if fits(each):
                 return ruled[-1]
-    estimates = {each: cpu_rules.estimate(each) for each in candidates(p, batch, target)}
+    names = [name for name, lowering in LOWERINGS.items() if not lowering.onednn_call]
+    estimates = {each: cpu_rules.estimate(each) for each in candidates(p, batch, target, names)}
     ranked = sorted(estimates, key=estimates.__getitem__)
     leanest = min(ruled + ranked, key=lambda each: each.copies)
     chosen = next(filter(fits, ranked), leanest)
@@ -98,7 +122,7 @@ def _by_timing(plans: dict[str, Plan], chosen: Plan, task: Task) -> Plan:
     """Times one shard on one device. An accelerator also runs its share of the lanes."""
     target = task.target
     lanes = 1 if target.is_cpu else max(target.lanes // target.devices, 1)
-    alone = Target(target.platform, lanes=lanes)
+    alone = Target(target.platform, lanes=lanes, onednn=target.onednn)
     trials = (arrange(name, task, (task.batch,), alone) for name in plans)
     seconds = autotune.measure(tuple(filter(None, trials)))
     name = autotune.winner(seconds, chosen.lowering)

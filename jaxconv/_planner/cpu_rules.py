@@ -13,15 +13,21 @@ from jaxconv._spec.problem import Op, Task
 PRICES_FILE = resources.files(__package__) / "cpu_prices.json"
 PRICES: dict[str, float] = json.loads(PRICES_FILE.read_text())["nanoseconds"]
 
-# XLA's convolution is level with lax on any CPU, and the prices come from one. So its estimate is
-# multiplied by this margin, and another lowering must promise clearly more.
-MARGINS = {"xla": 0.9}
+# On any CPU, XLA's convolution is level with lax and oneDNN with PyTorch, but the prices come from
+# one CPU. So their estimates are multiplied by a margin, and other lowerings must promise more.
+MARGINS = {"xla": 0.9, "onednn": 0.9, "onednn_winograd": 0.9}
 
 
 def estimate(plan: Plan) -> float:
     """A plan's nanoseconds, times its margin. They are infinite if a count has no price yet."""
     total = sum(count * PRICES.get(name, math.inf) for name, count in plan.counts.items() if count)
     return total * MARGINS.get(plan.lowering, 1)
+
+
+def estimate_beside_onednn(plan: Plan) -> float:
+    """On some versions of JAX, XLA's 2-D kernel gradient takes three times its estimate."""
+    erratic = plan.lowering == "xla" and plan.task.op is Op.KERNEL_GRAD
+    return estimate(plan) * (3 if erratic and plan.task.geometry.rank == 2 else 1)
 
 
 def _planar_patches(p: Task) -> bool:

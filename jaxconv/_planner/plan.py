@@ -46,6 +46,12 @@ class Plan:
         return self.rewrites[-1].inner if self.rewrites else self.task
 
     @property
+    def onednn_call(self) -> str | None:
+        """Which of `Target.onednn` it needs, if any."""
+        asks = not self.task.empty and LOWERINGS[self.lowering].onednn_call
+        return asks(self.innermost) if asks else None
+
+    @property
     def repeats(self) -> int:
         """How often the lowering runs."""
         return math.prod(rewrite.repeats for rewrite in self.rewrites)

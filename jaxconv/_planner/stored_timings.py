@@ -17,10 +17,15 @@ from jaxconv._planner.plan import Plan
 from jaxconv._spec.version import __version__
 
 
+def cache_folder() -> str | None:
+    """Where JAX's persistent compilation cache is, if it is on."""
+    config: Any = jax.config
+    return config.jax_compilation_cache_dir if config.jax_enable_compilation_cache else None
+
+
 def locate(plans: Sequence[Plan], device: Any) -> Path | None:
     """The file for the timings of these plans. None if the cache is off, or in a bucket."""
-    config: Any = jax.config
-    folder = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
+    folder = cache_folder()
     if not folder or "://" in str(folder):
         return None
     versions = [__version__, jax.__version__, jaxlib.version.__version__]

@@ -25,7 +25,10 @@ def register(primitive: Primitive, build: Callable[..., Function]) -> None:
 
 
 def _compile(build: Any, platform: str, ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
-    target = Target(platform, _automatic_devices(ctx.module_context.axis_context))
+    module = ctx.module_context
+    # An accelerator's runtime has its own CPU compiler for the parts that it gives to the host.
+    exported = module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",)
+    target = Target(platform, _automatic_devices(module.axis_context), exported=exported)
     # The function is traced without shardings in its types, and XLA propagates them.
     avals = [ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]
     with (

@@ -150,7 +150,8 @@ def _build(target: Target, types: Sequence[ShapedArray], *, problem: Problem) ->
     target = dataclasses.replace(target, split_images=any(split_axes(a, problem) for a in images))
     true_types = [dict(problem.widened).get(role, a.dtype) for role, a in factors]
     p = widening.to_compute(problem).replace(
-        operand_dtype=functools.reduce(dtypes.wider, true_types)
+        operand_dtype=functools.reduce(dtypes.wider, true_types),
+        mixed_bytes=dtypes.are_mixed_bytes(*true_types),
     )
     chosen = plan(p, batch, shards.side_by_side(target, lanes=lanes))
     batched = Mapped(tuple(role != "kernel" for role in roles), (p.result_role != "kernel",))

@@ -32,11 +32,15 @@ def are_bytes(*dtypes: np.dtype) -> bool:
     return all(dtype in (np.int8, np.uint8) for dtype in dtypes)
 
 
+def are_mixed_bytes(*dtypes: np.dtype) -> bool:
+    return are_bytes(*dtypes) and len(set(dtypes)) > 1
+
+
 def wider(a: np.dtype, b: np.dtype) -> np.dtype:
     """A type that holds the values of two types of one kind, and is of that kind too."""
     if a != b and a.itemsize == b.itemsize and kind(a) == FLOAT:
         return FLOAT32
-    if a != b and are_bytes(a, b):
+    if are_mixed_bytes(a, b):
         return np.dtype("int16")
     return max(b, a, key=lambda dtype: dtype.itemsize)
 

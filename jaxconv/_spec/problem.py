@@ -57,6 +57,8 @@ class Problem:
     packed: bool = False
     # Whether the forward pass must not multiply a weight by zero padding, which matters for a NaN.
     skips_padding: bool = False
+    # Whether one factor is int8 and the other uint8. Then `operand_dtype` is int16.
+    mixed_bytes: bool = False
     taps_first: bool = False  # Whether columns are `(*K, *out, 1)`, not `(*out, *K, C)`.
     # How many leading axes all arrays share, the kernel too. `vmap` makes these lanes.
     lanes: int = 0

@@ -16,6 +16,9 @@ class Target:
     split_images: bool = False  # Whether an operand's type splits a spatial axis over devices.
     shards: int = 1  # How many parts of the batch run side by side.
     lanes: int = 1  # How many independent problems, made by `vmap`, run side by side.
+    exported: bool = False  # Whether it may be run by something other than this process's jaxlib.
+    # The calls that a plan may make to oneDNN. The planner strikes out any that proves unsafe.
+    onednn: tuple[str, ...] = ("float32", "bfloat16", "uint8", "matmul")
 
     @property
     def is_cpu(self) -> bool:

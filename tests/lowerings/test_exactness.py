@@ -56,6 +56,11 @@ LAYERS = [
     ("planar", GAPS, 4, 6, 2),
     ("xla", CROPPED, 64, 80, 1),
     ("xla", STRIDED, 3, 4, 1),
+    ("onednn", CROPPED, 24, 40, 1),
+    ("onednn", CROPPED, 32, 16, 8),
+    ("onednn", CROPPED, 20, 20, 20),
+    ("onednn", GAPS, 3, 16, 1),
+    ("onednn", STRIDED, 16, 24, 2),
 ]
 LAYERS += [
     (name, windows(kernel[:2], ((1, 0), (-1, 1)), stride), kernel[2] * groups, kernel[3], groups)
@@ -64,9 +69,19 @@ LAYERS += [
 ]
 
 
-@pytest.mark.sample(9)
+@pytest.mark.sample(10)
 @pytest.mark.parametrize(("algorithm", "w", "channels", "features", "groups"), LAYERS)
 def test_what_a_sum_does_not_cover_cannot_change_it(rng, algorithm, w, channels, features, groups):
+    assert_exact(rng, algorithm, w, channels, features, groups)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("layer", LAYERS[:3])
+def test_the_plans_without_onednn_are_as_exact(rng, without_onednn, layer):
+    assert_exact(rng, *layer)
+
+
+def assert_exact(rng, algorithm, w, channels, features, groups):
     x, dy = random(rng, (3, *w.size, channels)), random(rng, (3, *w.out, features))
     kernel = random(rng, (*w.kernel, channels // groups, features))
     options = {"stride": w.stride, "padding": w.padding, "dilation": w.dilation, "groups": groups}
@@ -74,7 +89,8 @@ def test_what_a_sum_does_not_cover_cannot_change_it(rng, algorithm, w, channels,
     if channels < 64:
         options["workspace"] = 7000
     elif algorithm != "xla" and jax.default_backend() == "cpu":
-        loose = jaxconv.explain(x, kernel, **options | {"algorithm": "auto"}, exact=False)
+        with contenders.onednn(False):
+            loose = jaxconv.explain(x, kernel, **options | {"algorithm": "auto"}, exact=False)
         assert "winograd" in repr(loose)
     step = with_gradients(P(jaxconv.conv, **options))
     clean = step(x, kernel, dy)
@@ -129,7 +145,7 @@ def test_an_empty_chunk_reads_nothing():
     np.testing.assert_array_equal(grad, 0)
 
 
-def test_a_causal_layer_never_reads_the_future(rng):
+def test_a_causal_layer_never_reads_the_future(rng, each_cpu_plan):
     x, kernel = random(rng, (4, 512, 256)), random(rng, (3, 256, 256))
     past = np.arange(512)[:, None] < 258
     step = with_gradients(P(jaxconv.conv, padding="CAUSAL"))
@@ -141,7 +157,7 @@ def test_a_causal_layer_never_reads_the_future(rng):
 
 
 @pytest.mark.sweep
-def test_a_masked_kernel_gives_masked_pixels_no_gradient(rng):
+def test_a_masked_kernel_gives_masked_pixels_no_gradient(rng, each_cpu_plan):
     x, kernel = random(rng, (4, 32, 32, 64)), random(rng, (3, 3, 64, 64))
     kernel.reshape(9, -1)[4:] = 0
     swapped = jaxconv.swap(P(reference.lax_conv, padding="SAME"))
@@ -152,7 +168,7 @@ def test_a_masked_kernel_gives_masked_pixels_no_gradient(rng):
     ]
 
 
-def test_large_values_that_share_no_window_cost_no_accuracy(rng):
+def test_large_values_that_share_no_window_cost_no_accuracy(rng, each_cpu_plan):
     x, dy = random(rng, (4, 34, 34, 64)), random(rng, (4, 32, 32, 64))
     x[0, 9, 9] = dy[0, 11, 11] = 1e6
     w = reference.Windows((34, 34), (3, 3), (1, 1), (1, 1), ((0, 0),) * 2, ("zeros",) * 2)
@@ -187,12 +203,12 @@ ENTRANCES = {
 @pytest.mark.sample(3)
 @on_cpu
 @pytest.mark.parametrize("name", ENTRANCES)
-def test_only_exact_false_or_its_name_allows_winograd(name):
+def test_only_exact_false_or_its_name_allows_winograd(each_cpu_plan, name):
     f, shapes = ENTRANCES[name]
 
     def gemms(**options):
         text = jax.jit(P(f, **options)).lower(*(shaped(*s) for s in shapes)).as_text()
-        return text.count("stablehlo.dot_general")
+        return text.count("stablehlo.dot_general") + text.count("onednn$matmul")
 
     assert max(gemms(), gemms(exact=True)) <= gemms(algorithm="im2col", exact=False) == 1
     assert gemms(exact=False) == gemms(algorithm="winograd") == 4  # Three are its transforms.
@@ -217,11 +233,11 @@ def test_autotune_tries_winograd_only_where_it_is_allowed(monkeypatch, options, 
 @pytest.mark.sample(1)
 @on_cpu
 @pytest.mark.parametrize("seed", range(6))
-def test_a_nan_spreads_no_further_where_auto_picks_xla(optimized, seed):
+def test_a_nan_spreads_no_further_where_auto_picks_xla(optimized, without_onednn, seed):
     rng = np.random.default_rng(seed)
     drawn = iter(lambda: odd.draw(rng, (1e5, 2e7), 1e5), None)
     grouped = (layer for layer in drawn if (layer.groups > 1) == (seed % 3 > 0))
-    layer = next(each for each in grouped if contenders.passes_by_xla(each)[0] != "-")
+    layer = next(each for each in grouped if contenders.passes_by("XLA", each)[0] != "-")
     auto, gather = (
         with_gradients(contenders.by_jaxconv(layer, algorithm=name)) for name in ("auto", "im2col")
     )

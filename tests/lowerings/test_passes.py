@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("strict")
 
 def draw(rng, rank, algorithm, dtype):
     case = Case.draw(rng, rank, algorithm)
-    w, groups = case.windows, 1 if algorithm == "winograd" else pick(rng, [1, 1, 2, 3])
+    w, groups = case.windows, 1 if "winograd" in algorithm else pick(rng, [1, 1, 2, 3])
     widths = {"depthwise": [1], "grouped": [1, 2, 3]}.get(algorithm, [1, 2, 3, 17])
     c, o = pick(rng, widths), pick(rng, [1, 2, 4])
     x, dy = case.values(rng, w.size, groups * c, dtype), case.values(rng, w.out, groups * o, dtype)

@@ -8,6 +8,8 @@ import pytest
 
 from jaxconv import conv, explain
 from jaxconv._lowerings.registry import LOWERINGS
+from jaxconv._planner import onednn_guard
+from jaxconv._spec.target import Target
 from tests import layers, reference
 from tests.helpers import assert_close, random, with_gradients
 
@@ -34,6 +36,10 @@ LAYERS = [
     ("winograd", (31, 36), (3, 3, 64, 80), {}, LOOSE),
     ("winograd", (27, 24), (3, 4, 128, 96), {}, LOOSE),
     ("winograd", (800,), (3, 192, 160), {"dilation": (7,)}, {"algorithm": "winograd"}),
+    ("onednn", (31, 36), (3, 3, 64, 80), {}, {}),
+    ("onednn", (41, 38), (4, 3, 96, 160), {"stride": (2, 2)}, {}),
+    ("onednn", (9, 14, 17), (3, 2, 3, 32, 32), {}, {}),
+    ("onednn_winograd", (27, 24), (3, 3, 192, 160), {}, LOOSE),
     ("xla", (31, 26), (3, 4, 32, 48), {"stride": (2, 1)}, {"algorithm": "xla"}),
     ("xla", (300,), (4, 16, 48), {"groups": 2, "dilation": (3,)}, {"algorithm": "xla"}),
 ]
@@ -54,8 +60,14 @@ def test_every_lowering_takes_part_with_default_settings(optimized):
 @pytest.mark.by_version
 @pytest.mark.sample(3)
 @pytest.mark.parametrize(("lowering", "size", "kernel", "window", "options", "dtype"), CASES)
-def test_against_float64(rng, optimized, lowering, size, kernel, window, options, dtype):
+def test_against_float64(request, rng, optimized, lowering, size, kernel, window, options, dtype):
     """On inputs with a mean, as after a ReLU."""
+    if not lowering.startswith("onednn"):
+        request.getfixturevalue("without_onednn")
+    elif jax.default_backend() != "cpu" or (
+        onednn_guard.refusal("float32" if lowering == "onednn" else "matmul", Target("cpu"))
+    ):
+        pytest.skip("oneDNN cannot run this here")
     x = np.maximum(random(rng, (3, *size, kernel[-2] * window.get("groups", 1))), 0)
     x = x.astype(jax.numpy.dtype(dtype))
     w, window = random(rng, kernel, dtype), window | {"padding": "SAME"}

@@ -162,7 +162,7 @@ def test_a_candidate_that_fails_is_skipped(monkeypatch, all_fail):
 
 
 @pytest.mark.parametrize(("free", "tried"), [(2**20, {"xla"}), (2**10, set())])
-def test_a_candidate_that_would_not_fit_is_not_run(monkeypatch, free, tried):
+def test_a_candidate_that_would_not_fit_is_not_run(monkeypatch, without_onednn, free, tried):
     """The operands take a quarter of a MiB, and their columns 20 times that."""
     device = mock.Mock(memory_stats=lambda: {"bytes_limit": 2**30, "bytes_in_use": 2**30 - free})
     room = autotune._room

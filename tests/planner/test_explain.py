@@ -40,12 +40,14 @@ def passes(x, kernel, options):
 
 def gemms(text):
     """The sizes above 1 in each matrix product: those of both operands, then of the result."""
-    lines = (line.split(" : ")[-1] for line in text.splitlines() if "dot_general" in line)
+    products = (line for line in text.splitlines() if re.search(r"dot_general|\$matmul", line))
+    lines = (line.split(" : ")[-1] for line in products)
     return [sorted(int(n) for n in re.findall(r"(\d+)x", line) if n != "1") for line in lines]
 
 
 def assert_describes(step, text):
     assert ("stablehlo.convolution" in text) == (step.lowering == "xla")
+    assert ("__onednn" in text) == step.lowering.startswith("onednn")
     if step.gemm is None:
         assert not gemms(text)
     else:
@@ -57,7 +59,7 @@ def assert_describes(step, text):
 @pytest.mark.sample(2)
 @on_cpu
 @pytest.mark.parametrize(("x", "kernel", "options"), LAYERS)
-def test_against_the_compiled_program(x, kernel, options):
+def test_against_the_compiled_program(each_cpu_plan, x, kernel, options):
     options = {"padding": "SAME"} | options
     steps = explain(shaped(*x), shaped(*kernel), **options).steps
     for step, (f, *operands) in zip(steps, passes(x, kernel, options), strict=True):
@@ -77,7 +79,7 @@ def test_against_the_compiled_program(x, kernel, options):
 @pytest.mark.sample(8)
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 @pytest.mark.parametrize(("x", "kernel", "options"), [LAYERS[i] for i in (0, 3, 5, 6, 7)])
-def test_for_another_platform(platform, x, kernel, options):
+def test_for_another_platform(without_onednn, platform, x, kernel, options):
     steps = explain(shaped(*x), shaped(*kernel), platform=platform, **options).steps
     for step, (f, *operands) in zip(steps, passes(x, kernel, options), strict=True):
         exported = jax.export.export(jax.jit(f), platforms=[platform])(*operands)

@@ -16,7 +16,7 @@ from jaxconv.compat import torch as compat_torch
 from tests import reference
 from tests.cases import MODES, pick
 from tests.functions import FUNCTIONS
-from tests.helpers import cpu_mesh, shaped
+from tests.helpers import calls_onednn, cpu_mesh, shaped
 
 pytestmark = [
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="the bound is the CPU's"),
@@ -71,7 +71,8 @@ def test_odd_layers(seed):
         "exact": pick(rng, [True, False]),
         "algorithm": pick(rng, ["auto"] * 3 + ["im2col"]),
     }
-    assert_step_bounded(contenders.by_jaxconv(layer, **options), x, kernel)
+    with contenders.onednn(seed % 2):
+        assert_step_bounded(contenders.by_jaxconv(layer, **options), x, kernel)
 
 
 @pytest.mark.sample(1)
@@ -152,8 +153,15 @@ def test_every_public_function_has_a_large_call():
     ],
 )
 def test_every_public_function(name, dtype):
-    """A function, and its gradient in each operand, each as a program of its own."""
+    """Where it calls oneDNN, its plans without oneDNN are held to the bound too."""
     f, operands = large_call(name, dtype, np.random.default_rng([*name.encode(), *dtype.encode()]))
+    for allowed in [True, False] if calls_onednn(f, *operands) else [True]:
+        with contenders.onednn(allowed):
+            assert_each_pass_bounded(name, dtype, P(f), operands)
+
+
+def assert_each_pass_bounded(name, dtype, f, operands):
+    """A function, and its gradient in each operand, each as a program of its own."""
     assert_bounded(f, *operands)
     times = 4 if name == "map_tiles" and "16" in dtype else 3  # The docs list this exception.
     arrays = jax.eval_shape(f, *operands), *operands

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxconv import conv, explain
-from tests.helpers import compiled_text, on_cpu, shaped
+from tests.helpers import compiled_text, has_onednn, on_cpu, shaped
 
 
 def lowerings(x, kernel, dtype="float32", **options):
@@ -45,7 +45,7 @@ def test_auto_picks(kernel, options, lowering):
 
 
 @on_cpu
-def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
+def test_winograd_is_picked_only_where_its_rounding_is_acceptable(without_onednn):
     x, kernel = (8, 30, 30, 96), (3, 3, 96, 96)
     loose = functools.partial(lowerings, exact=False)
     assert "winograd" in loose(x, kernel)
@@ -93,13 +93,47 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable():
         ((2, 16000, 32), (2, 32, 32), {"dtype": "int16"}, "im2col im2col im2col"),
     ],
 )
-def test_kinds_of_layer(x, kernel, options, expected):
+def test_kinds_of_layer(without_onednn, x, kernel, options, expected):
     """Where two lowerings are close, and new prices could pick either, both are listed."""
     options = dict(options)
     dtype = options.pop("dtype", "float32")
     plan = explain(shaped(*x, dtype=dtype), shaped(*kernel, dtype=dtype), **options)
     for step, allowed in zip(plan.steps, expected.split(), strict=True):
         assert step.lowering in allowed.split("|")
+
+
+@has_onednn
+@pytest.mark.parametrize(
+    ("x", "kernel", "options", "expected"),
+    [
+        ((4, 60, 50, 48), (3, 3, 48, 64), {}, "y dx dw"),
+        ((1, 20, 24, 28, 16), (3, 3, 3, 16, 32), {}, "y dx dw"),
+        ((1, 400, 300, 32), (3, 3, 32, 32), {}, "y dx dw"),
+        # The input gradient of a stem would fill 3 of a vector's 16 lanes.
+        ((4, 120, 100, 3), (7, 6, 3, 64), {"stride": 2}, "y"),
+        # A call costs more than a step of a stream.
+        ((1, 2, 64), (2, 64, 128), {}, ""),
+        ((1, 500, 400, 1), (9, 7, 1, 1), {}, ""),
+        ((2, 16000, 32), (2, 32, 32), {"dtype": "complex64"}, ""),
+    ],
+)
+def test_kinds_of_layer_for_onednn(x, kernel, options, expected):
+    """The kernel gradient may go to oneDNN too where it is not listed."""
+    options = dict(options)
+    dtype = options.pop("dtype", "float32")
+    steps = explain(shaped(*x, dtype=dtype), shaped(*kernel, dtype=dtype), **options).steps
+    taken = {name for name, step in zip(("y", "dx", "dw"), steps) if step.lowering == "onednn"}
+    assert set(expected.split()) <= taken <= {*expected.split(), "dw"}
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("x", "kernel", "dilation"),
+    [((4, 64, 64, 256), (3, 3, 256, 32), 60), ((16, 256, 256, 32), (3, 3, 32, 32), 200)],
+)
+def test_xla_never_gets_a_wide_dilation(each_cpu_plan, x, kernel, dilation):
+    """It would copy all the padding that the windows span."""
+    assert "xla" not in lowerings(x, kernel, dilation=dilation, padding="SAME")
 
 
 def test_columns_hold_the_narrower_side():

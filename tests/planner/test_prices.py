@@ -29,7 +29,10 @@ def prices(monkeypatch):
 
 def test_every_count_has_a_price_and_every_price_a_count():
     plans = [
-        p for n in range(120) for op in PASSES for p in choose.candidates(*tool.problem(n, op))
+        p
+        for n in range(0, 560, 5)
+        for op in PASSES
+        for p in choose.candidates(*tool.problem(n, op))
     ]
     assert {plan.lowering for plan in plans} == LOWERINGS.keys()
     assert {name for plan in plans for name in plan.counts} == cpu_rules.PRICES.keys()

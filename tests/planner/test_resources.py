@@ -54,6 +54,8 @@ def test_memory(algorithm, x, k, mapped):
         ((3, 3, 32, 16), {"algorithm": "im2col"}),
         ((3, 3, 16, 32), {"algorithm": "im2col", "groups": 2}),
         ((3, 3, 32, 32), {"algorithm": "winograd"}),
+        ((3, 3, 32, 32), {"algorithm": "onednn"}),
+        ((4, 4, 32, 32), {"algorithm": "onednn", "stride": 2}),
     ],
 )
 def test_memory_of_every_lowering(kernel, options):

@@ -5,12 +5,15 @@ channels per point), and transformed back. Each transform is a single GEMM too. 
 are tiled; the taps of any others join the channels, as in im2col.
 """
 
+import dataclasses
+import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays import gemm
+from jaxconv._arrays import gemm, onednn
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.schedule import Counts, Schedule, fit, gemm_counts, workspace
 from jaxconv._lowerings.interface import Lowering
@@ -20,27 +23,30 @@ from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Op, Problem, Task
 from jaxconv._spec.sizes import ceil_div, known
 
+# One GEMM for each point: `a @ b`, or `a.mT @ b` in the kernel gradient.
+Multiply = Callable[[Array, Array, Task], Array]
 
-def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+
+def forward(multiply: Multiply, x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     """y = A.T @ ((B @ tiles(x)) @ (G @ W))"""
     t = cheapest_tiling(p)
     weights = jnp.moveaxis(kernel, t.axes, range(len(t.axes))).reshape(t.taps, -1, p.features)
     weights = transform(t.matrices.kernel, weights, p)
 
     def compute(block: Block) -> Array:
-        points = _multiply("pmk,pko->pmo", t.input_points(x, block), weights, p)
+        points = multiply(t.input_points(x, block), weights, p)
         return t.assemble(transform(t.matrices.output.T, points, p), block)
 
     return blocks.map(compute, (p.features,), p.dtype)
 
 
-def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
+def kernel_grad(multiply: Multiply, x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     """dW = G.T @ ((B @ tiles(x)).T @ (A @ tiles(dy)))"""
     t = cheapest_tiling(p)
 
     def part(block: Block) -> Array:
         points = transform(t.matrices.output, t.output_tiles(dy, block), p)
-        return _multiply("pmk,pmo->pko", t.input_points(x, block), points, p)
+        return multiply(t.input_points(x, block), points, p)
 
     total = blocks.sum(part, (t.points, t.depth, p.features), p.accumulator)
     sizes = [p.geometry.kernel[axis] for axis in (*t.axes, *t.other_axes)]
@@ -48,9 +54,19 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     return jnp.moveaxis(grad, range(len(t.axes)), t.axes)
 
 
-def _multiply(spec: str, a: Array, b: Array, p: Task) -> Array:
+def _by_xla(a: Array, b: Array, p: Task) -> Array:
     """The last transform magnifies errors, so an accelerator must not round to TF32 or bfloat16."""
+    spec = "pmk,pmo->pko" if p.op is Op.KERNEL_GRAD else "pmk,pko->pmo"
     return gemm.einsum(spec, a, b, p.replace(precision=lax.Precision.HIGHEST))
+
+
+def _by_onednn(a: Array, b: Array, p: Task) -> Array:
+    return onednn.matmul(a, b, transposed=p.op is Op.KERNEL_GRAD)
+
+
+def _passes(multiply: Multiply) -> dict[Op, Callable[..., Array]]:
+    passes: dict[Op, Callable[..., Array]] = {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad}
+    return {op: functools.partial(compute, multiply) for op, compute in passes.items()}
 
 
 def _schedule(p: Task) -> Schedule:
@@ -80,6 +96,18 @@ def _counts(p: Task, schedule: Schedule) -> Counts:
     }
 
 
+def _onednn_counts(p: Task, schedule: Schedule) -> Counts:
+    counts, kind = _counts(p, schedule), "transposed_" * (p.op is Op.KERNEL_GRAD)
+    return {
+        "onednn_block": schedule.blocks.count,
+        "onednn_winograd_product": counts["gemm_product"],
+        "onednn_winograd_point": counts["winograd_point"],
+        "onednn_winograd_weight": counts["winograd_weight"],
+        f"onednn_winograd_{kind}element": counts[f"{kind}gemm_left_element"],
+        "stored_element": counts["stored_element"],
+    }
+
+
 def _worth_trying(p: Task) -> bool:
     """Only on a CPU, and only where its error stays within 1e-5 of the largest values nearby."""
     return (
@@ -104,11 +132,19 @@ def _obstacle(p: Problem) -> str | None:
 
 
 LOWERING = Lowering(
-    {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad},
+    _passes(_by_xla),
     _schedule,
     _counts,
     "it saves more products than its transforms cost",
     _worth_trying,
     _obstacle,
     exact=False,
+)
+
+BY_ONEDNN = dataclasses.replace(
+    LOWERING,
+    computes=_passes(_by_onednn),
+    counts=_onednn_counts,
+    available=lambda p: not p.geometry.inflated and p.accumulator == dtypes.FLOAT32,
+    onednn_call=lambda p: "matmul",
 )

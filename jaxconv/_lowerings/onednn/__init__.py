@@ -1,0 +1,1 @@
+"""The oneDNN library inside jaxlib, which PyTorch calls too."""

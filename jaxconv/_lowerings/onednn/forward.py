@@ -1,0 +1,152 @@
+"""One forward call to oneDNN: the type that it multiplies, its exact form for bytes, its cost."""
+
+import bisect
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._arrays import onednn
+from jaxconv._arrays.gemm import as_int8
+from jaxconv._arrays.padding import pad_zeros
+from jaxconv._arrays.schedule import Counts
+from jaxconv._spec import dtypes
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.problem import Problem, Task
+from jaxconv._spec.sizes import ceil_div
+
+BFLOAT16, UINT8 = np.dtype(jnp.bfloat16), np.dtype(np.uint8)
+
+LANES = 16  # oneDNN takes this many features at a time.
+
+# Some of oneDNN's code passes an integer sum through float32, which is exact up to here.
+_EXACT = 2**24
+LONGEST_BYTE_SUM = _EXACT // (255 * 8)  # For weights of four bits. See `_unrounded`.
+
+
+def takes_bytes(p: Problem) -> bool:
+    return (p.mixed_bytes or dtypes.are_bytes(p.operand_dtype)) and p.accumulator == dtypes.INT32
+
+
+def multiplied_type(p: Task) -> np.dtype:
+    """The type of the image that oneDNN gets."""
+    if takes_bytes(p):
+        return UINT8
+    # oneDNN multiplies bfloat16 up to 32 channels at a time. It fills a shorter run from the next
+    # pixel, under zero weights, and so would spread a NaN.
+    whole_runs = p.groups == 1 and p.channels % 32 == p.features % 32 == 0
+    narrow = p.operand_dtype == BFLOAT16 and whole_runs and BFLOAT16.name in p.target.onednn
+    return BFLOAT16 if narrow else dtypes.FLOAT32
+
+
+def _result_type(p: Task) -> np.dtype:
+    return BFLOAT16 if p.dtype == multiplied_type(p) == BFLOAT16 else p.accumulator
+
+
+def convolve(x: Array, kernel: Array, p: Task, exchanged: bool = False) -> Array:
+    """The forward pass. An `exchanged` kernel has its features before its channels."""
+    if takes_bytes(p):
+        return _of_bytes(x, kernel.swapaxes(-1, -2) if exchanged else kernel, p)
+    x, kernel = (a.astype(multiplied_type(p)) for a in (x, kernel))
+    return onednn.convolution(x, kernel, p.geometry, p.groups, _result_type(p), exchanged)
+
+
+def _of_bytes(x: Array, kernel: Array, p: Task) -> Array:
+    """oneDNN is right only for a uint8 image and an int8 kernel, so others are moved by 128."""
+    if kernel.dtype == UINT8:  # One more feature adds up each window.
+        ones = jnp.ones_like(kernel[..., :1], np.int8)
+        y = _of_bytes(x, jnp.concatenate([as_int8(kernel), ones], -1), p)
+        return y[..., :-1] + 128 * y[..., -1:]
+    if x.dtype == UINT8:
+        return _unrounded(x, kernel, p)
+    g = p.geometry
+    moved = pad_zeros(x, g.padding).view(UINT8) ^ np.uint8(128)
+    unpadded = g.map(lambda a: a.replace(size=a.padded, low=0, high=0))
+    y = _unrounded(moved, kernel, p.replace(geometry=unpadded))
+    weights = kernel.reshape(-1, kernel.shape[-1])
+    ones = jnp.ones((1, len(weights)), np.int8)
+    sums = jnp.matmul(ones, weights, precision="default", preferred_element_type=np.int32)
+    return y - 128 * lax.broadcast_to_rank(sums, y.ndim)
+
+
+def _unrounded(x: Array, kernel: Array, p: Task) -> Array:
+    """Sums so large that they may have been rounded are computed again, four bits at a time."""
+
+    def once(kernel: Array) -> Array:
+        return onednn.convolution(x, kernel.astype(np.int8), p.geometry, 1, dtypes.INT32)
+
+    def by_halves() -> Array:
+        high = (kernel.astype(np.int32) + 8) >> 4
+        return 16 * once(high) + once(kernel.astype(np.int32) - 16 * high)
+
+    y = once(kernel)
+    if p.geometry.taps * p.channels * 255 * 128 <= _EXACT:
+        return y
+    return lax.cond(jnp.abs(y).max() < _EXACT, lambda: y, by_halves)
+
+
+def copies(p: Task) -> int:
+    """The bytes that `convolve` holds, with those that oneDNN allocates unseen."""
+    g, size = p.geometry, multiplied_type(p).itemsize
+    kernel = g.taps * p.group_channels * _padded_features(p) * size + p.elements("kernel") * size
+    if takes_bytes(p):
+        return kernel + p.known_batch * g.reach * p.channels + 2 * 4 * p.elements("y")
+    converted = p.operand_dtype != multiplied_type(p)
+    image = p.known_batch * _copied_pixels(p, converted) * p.channels * size
+    return kernel + image + (p.dtype != _result_type(p)) * 4 * p.elements("y")
+
+
+def _copied_pixels(p: Task, converted: bool) -> int:
+    margins = onednn.margins(p.geometry)
+    pixels = math.prod(n + sum(pair) for n, pair in zip(p.geometry.size, margins))
+    return pixels * (converted or any(map(any, margins)))
+
+
+def is_depthwise(p: Problem) -> bool:
+    return p.groups == p.channels == p.features > 1
+
+
+def _padded_features(p: Task) -> int:
+    groups = 1 if is_depthwise(p) else p.groups
+    return groups * LANES * ceil_div(p.features // groups, LANES)
+
+
+def _live_reads(a: Axis) -> int:
+    """How many reads of all windows meet the image. oneDNN skips the others."""
+    first = np.arange(a.kernel) * a.dilation - a.low
+    start, stop = (np.clip(-((first - n) // a.stride), 0, a.out) for n in (0, a.size))
+    return int((stop - start).sum())
+
+
+def _cut_share(a: Axis) -> float:
+    """The share of windows that reach into the padding."""
+    starts = range(-a.low, a.out * a.stride - a.low, a.stride)
+    whole = bisect.bisect_right(starts, a.size - a.span) - bisect.bisect_left(starts, 0)
+    return 1 - max(whole, 0) / a.out
+
+
+def counts(p: Task) -> Counts:
+    g = p.geometry
+    small_groups = p.groups > 1 and max(p.group_channels, p.group_features) < LANES
+    name = "channelwise" if is_depthwise(p) else "small_group" if small_groups else "dense"
+    features, speed = _padded_features(p), 2 if multiplied_type(p) == BFLOAT16 else 1
+    reads = p.known_batch * math.prod(map(_live_reads, g.axes))
+    products = reads * p.group_channels * features / speed
+    # Windows that lie a multiple of 4 KB apart compete for the same lines of the cache.
+    aliased = g.stride[-1] * p.channels % 1024 == 0
+    return {
+        "onednn_call": 1,
+        f"onednn_{name}_product": products,
+        # At the ends of a row it takes windows one by one, and so reuses no weight.
+        f"onednn_{name}_cut_product": products * _cut_share(g.axes[-1]),
+        "onednn_aliased_product": products * aliased,
+        "onednn_read": reads * (p.channels if name == "dense" else 0),
+        "onednn_tap": reads * (0 if is_depthwise(p) else features // LANES),
+        "onednn_row": p.windows // g.out[-1] * g.taps * (1 if is_depthwise(p) else p.groups),
+        "onednn_input": p.elements("x"),
+        "onednn_output": p.elements("y"),
+        "onednn_ragged_output": p.elements("y") * (features > p.features),
+        "onednn_weight": g.taps * p.group_channels * features,
+        "padded_element": p.known_batch * _copied_pixels(p, False) * p.channels,
+    }

@@ -1,0 +1,136 @@
+"""The input gradient as forward calls on the reversed kernel.
+
+Pixels that lie a stride apart are read by the same taps, and make up one phase. Neighbouring phases
+often read the same windows too. Those form a run, which one call computes as extra features.
+"""
+
+import collections
+import itertools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxconv._arrays.blocks import Blocks
+from jaxconv._arrays.gather import take_rows
+from jaxconv._arrays.gemm import mirrored_kernel
+from jaxconv._arrays.loops import interleave
+from jaxconv._arrays.schedule import Counts, Schedule
+from jaxconv._arrays.workarounds import as_bits, from_bits
+from jaxconv._lowerings.onednn import forward
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.problem import Op, Task
+from jaxconv._spec.sizes import Shape, ceil_div
+
+
+class _Run(NamedTuple):
+    """Neighbouring phases of one axis."""
+
+    windows: Axis | None  # Over `dy`. None if no tap reads these phases.
+    taps: list[list[int]]  # For each phase, the taps of the kernel in the order of `windows`.
+
+
+def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+    g, runs, counts = p.geometry, _runs_per_axis(p), _pixels_per_phase(p)
+
+    def joined(*box: _Run) -> Array:
+        """The phases in `box`, and all of the later axes: `(N, *counts, *phases, C)`."""
+        if len(box) < g.rank:
+            parts = [joined(*box, run) for run in runs[len(box)]]
+            return jnp.concatenate(parts, 1 + g.rank + len(box))
+        shape = (p.batch, *counts, *(len(run.taps) for run in box), p.channels)
+        if not (call := _call(box, p)):
+            return jnp.zeros(shape, p.dtype)
+        part = forward.convolve(dy, _weights(kernel, box, p), call, exchanged=p.groups == 1)
+        return part.astype(p.dtype).reshape(shape)
+
+    order = interleave(range(g.rank + 1), range(g.rank + 1, 2 * g.rank + 1))
+    dx = joined().transpose(*order, 2 * g.rank + 1)
+    return dx.reshape(p.batch, *_covered(p), p.channels)[:, *map(slice, g.size)]
+
+
+def _pixels_per_phase(p: Task) -> Shape:
+    return tuple(ceil_div(a.size, a.stride) for a in p.geometry.axes)
+
+
+def _covered(p: Task) -> Shape:
+    """The size of the image, once all its phases are as long as the first."""
+    return tuple(ceil_div(a.size, a.stride) * min(a.stride, a.size) for a in p.geometry.axes)
+
+
+def _runs_per_axis(p: Task) -> list[list[_Run]]:
+    return [_runs(a, p.groups) for a in p.geometry.axes]
+
+
+def _runs(a: Axis, groups: int) -> list[_Run]:
+    taps = collections.defaultdict(list)
+    for tap in reversed(range(a.kernel)):
+        taps[(tap * a.dilation - a.low) % a.stride].append(tap)
+    runs: list[_Run] = []
+    for phase in range(min(a.stride, a.size)):
+        windows = None
+        if taps[phase]:
+            low = (taps[phase][0] * a.dilation - a.low) // a.stride
+            step = a.dilation // math.gcd(a.dilation, a.stride)
+            windows = Axis(a.out, len(taps[phase]), 1, step, low).fitted(ceil_div(a.size, a.stride))
+        # oneDNN wants each group's features together, so only one group's phases can share a call.
+        if not (runs and runs[-1].windows == windows and (groups == 1 or not windows)):
+            runs.append(_Run(windows, []))
+        runs[-1].taps.append(taps[phase])
+    return runs
+
+
+def _call(box: tuple[_Run, ...], p: Task) -> Task | None:
+    """The forward pass that computes one run of each axis."""
+    axes = tuple(run.windows for run in box if run.windows)
+    if len(axes) < len(box):
+        return None
+    features = p.channels * math.prod(len(run.taps) for run in box)
+    return p.replace(op=Op.FORWARD, geometry=Geometry(axes), channels=p.features, features=features)
+
+
+def calls(p: Task) -> list[Task]:
+    return [call for box in itertools.product(*_runs_per_axis(p)) if (call := _call(box, p))]
+
+
+def parts(p: Task) -> int:
+    """How many arrays the result is joined from."""
+    return math.prod(map(len, _runs_per_axis(p)))
+
+
+def _weights(kernel: Array, box: tuple[_Run, ...], p: Task) -> Array:
+    """One call's kernel. With one group, oneDNN exchanges its channels and features as it packs."""
+    g, index = p.geometry, np.zeros((), np.int32)
+    if p.groups > 1:
+        kernel = jnp.flip(mirrored_kernel(kernel, p), range(g.rank))
+    for axis, (run, taps) in enumerate(zip(box, g.kernel)):
+        others = tuple(i for i in range(2 * g.rank) if i % g.rank != axis)
+        index = index * taps + np.expand_dims(np.array(run.taps, np.int32).T, others)
+    rows = take_rows(as_bits(kernel).reshape(g.taps, -1), jnp.asarray(index))
+    return from_bits(rows, kernel.dtype).reshape(*index.shape[: g.rank], -1, kernel.shape[-1])
+
+
+def _moves(p: Task) -> int:
+    """How often the result is copied after the calls: to interleave its phases, and to crop it."""
+    g = p.geometry
+    return (parts(p) > 1 or max(g.stride[:-1], default=1) > 1) + (_covered(p) != g.size)
+
+
+def schedule(p: Task) -> Schedule:
+    covered = p.known_batch * math.prod(_covered(p)) * p.channels * p.dtype.itemsize
+    held = sum(map(forward.copies, calls(p)))
+    return Schedule.at_once(p, held + p.nbytes("kernel") + _moves(p) * covered)
+
+
+def counts(p: Task) -> Counts:
+    total: Counts = collections.defaultdict(float)
+    for call in calls(p):
+        for name, count in forward.counts(call).items():
+            total[name] += count
+    return total | {
+        "mirrored_weight" if p.groups > 1 else "onednn_reversed_weight": p.elements("kernel"),
+        "onednn_moved_element": _moves(p) * p.elements("x"),
+    }

@@ -1,0 +1,76 @@
+"""oneDNN's convolution: an im2col and a GEMM that never stores its columns, near the CPU's peak."""
+
+from jax import Array
+
+from jaxconv._arrays import onednn
+from jaxconv._arrays.blocks import Blocks
+from jaxconv._arrays.schedule import Counts, Schedule
+from jaxconv._lowerings.interface import Lowering
+from jaxconv._lowerings.onednn import forward, input_grad, kernel_grad
+from jaxconv._spec import dtypes
+from jaxconv._spec.problem import PASSES, Op, Task
+
+# An input gradient is planned phase by phase, and each of its parts is a call to compile.
+_LONGEST_STRIDE, _MOST_PARTS = 4096, 64
+
+
+def _forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+    return forward.convolve(x, kernel, p)
+
+
+def _schedule(p: Task) -> Schedule:
+    if p.op is Op.KERNEL_GRAD:
+        return kernel_grad.schedule(p)
+    return Schedule.at_once(p, forward.copies(p)) if p.op is Op.FORWARD else input_grad.schedule(p)
+
+
+def _counts(p: Task, schedule: Schedule) -> Counts:
+    if p.op is Op.KERNEL_GRAD:
+        return kernel_grad.counts(p, schedule)
+    return forward.counts(p) if p.op is Op.FORWARD else input_grad.counts(p)
+
+
+def _available(p: Task) -> bool:
+    g = p.geometry
+    if p.op not in PASSES or g.inflated or not 0 < g.rank <= 3:
+        return False
+    if forward.takes_bytes(p):
+        summed = g.taps * (p.channels if p.op is Op.FORWARD else p.features)
+        if p.op is Op.KERNEL_GRAD or p.groups > 1 or summed > forward.LONGEST_BYTE_SUM:
+            return False
+    elif p.accumulator != dtypes.FLOAT32:
+        return False
+    if not onednn.is_safe(g, p.channels, p.features, p.groups if p.op is Op.FORWARD else 1):
+        return False
+    if p.op is not Op.INPUT_GRAD:
+        return True
+    few_parts = max(g.stride) <= _LONGEST_STRIDE and input_grad.parts(p) <= _MOST_PARTS
+    return few_parts and all(
+        onednn.is_safe(q.geometry, q.channels, q.features, q.groups) for q in input_grad.calls(p)
+    )
+
+
+def _call(p: Task) -> str:
+    return kernel_grad.call(p) if p.op is Op.KERNEL_GRAD else forward.multiplied_type(p).name
+
+
+def _worth_trying(p: Task) -> bool:
+    """Its vectors would be mostly empty with a few channels, or with ragged groups."""
+    dense = p.groups == 1 or forward.is_depthwise(p)
+    regular = dense or p.group_channels % 4 == p.group_features % 4 == 0
+    return regular and max(p.channels, p.features) >= 8
+
+
+LOWERING = Lowering(
+    {
+        Op.FORWARD: _forward,
+        Op.INPUT_GRAD: input_grad.input_grad,
+        Op.KERNEL_GRAD: kernel_grad.kernel_grad,
+    },
+    _schedule,
+    _counts,
+    "oneDNN should be the fastest",
+    _worth_trying,
+    available=_available,
+    onednn_call=_call,
+)

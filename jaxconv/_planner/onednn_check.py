@@ -1,0 +1,111 @@
+"""A script that compares one of oneDNN's calls with NumPy, for `onednn_guard`. It may crash.
+
+All values are whole numbers, so the results must be equal. They are large enough to show rounded
+operands and saturated sums. Floats also hold a NaN, which must stay in its windows.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+
+from jaxconv._arrays import onednn
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.sizes import Shape
+
+_ROWS, _COLUMNS = Axis(9, 2, 2, 1, 1, 0), Axis(20, 3, 1, 2, 3, 1)
+_PLANE = Geometry((_ROWS, _COLUMNS))
+
+# The geometry, the channels, the features, the groups, and whether the kernel is exchanged.
+_DENSE = [
+    (_PLANE, 32, 96, 1, False),
+    (Geometry((Axis(21, 6, 3, 1, 2, 2),)), 160, 32, 1, True),
+    (Geometry((Axis(4, 3, 1, 1, 1, 1), _ROWS, _COLUMNS)), 32, 64, 1, False),
+    (Geometry((Axis(9, 1), Axis(20, 1))), 64, 32, 1, False),
+]
+_NARROW = [(_PLANE, 3, 5, 1, False), (_PLANE, 1, 40, 1, False)]
+_GROUPED = [(Geometry((_ROWS, Axis(20, 3, low=2))), 32, 32, groups, False) for groups in (32, 4)]
+_LAYERS = {"float32": _DENSE + _NARROW + _GROUPED, "bfloat16": _DENSE, "uint8": _DENSE + _NARROW}
+
+# For each type of image, the range of its values and that of the kernel's.
+_RANGES = {
+    "float32": ((-(2**13), 2**13), (-3, 4)),
+    "bfloat16": ((-200, 200), (-3, 4)),
+    "uint8": ((200, 256), (-128, 128)),
+}
+
+
+class _Case(NamedTuple):
+    call: Callable[..., jax.Array]
+    operands: tuple[Any, Any]
+    expected: Any
+
+
+def _operands(dtype: str, *shapes: Shape) -> tuple[Any, Any]:
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(*limits, shape) for limits, shape in zip(_RANGES[dtype], shapes))
+    if dtype == "uint8":
+        return a.astype(dtype), b.astype("int8")
+    a, b = a.astype(dtype), b.astype(dtype)
+    a[tuple(n // 2 for n in a.shape[:-1])][0] = np.nan
+    return a, b
+
+
+def _by_numpy(x: Any, kernel: Any, g: Geometry, groups: int) -> Any:
+    x = np.pad(x, [(0, 0), *g.padding, (0, 0)])
+    x, kernel = (a.astype(float).reshape(*a.shape[:-1], groups, -1) for a in (x, kernel))
+    total = 0
+    for tap in np.ndindex(g.kernel):
+        box = (slice(t * a.dilation, None, a.stride) for t, a in zip(tap, g.axes))
+        total += np.einsum("...gc,cgo->...go", x[:, *box][:, *map(slice, g.out)], kernel[tap])
+    return np.reshape(total, (len(x), *g.out, -1))
+
+
+def _convolution(
+    dtype: str, g: Geometry, channels: int, features: int, groups: int, exchanged: bool
+) -> _Case:
+    x, kernel = _operands(dtype, (2, *g.size, channels), (*g.kernel, channels // groups, features))
+    result = np.dtype("int32" if dtype == "uint8" else "float32")
+    return _Case(
+        functools.partial(
+            onednn.convolution, g=g, groups=groups, dtype=result, exchanged=exchanged
+        ),
+        (x, kernel.swapaxes(-1, -2) if exchanged else kernel),
+        _by_numpy(x, kernel, g, groups),
+    )
+
+
+def _matmul(batch: Shape, transposed: bool) -> _Case:
+    a, b = _operands("float32", (*batch, 71, 71), (*batch, 71, 37))
+    expected = (a.swapaxes(-1, -2) if transposed else a) @ b
+    return _Case(functools.partial(onednn.matmul, transposed=transposed), (a, b), expected)
+
+
+def main(call: str) -> None:
+    if call == "matmul":
+        cases = [_matmul((), True), _matmul((3,), False), _matmul((3,), True)]
+    else:
+        cases = [_convolution(call, *layer) for layer in _LAYERS[call]]
+    operands = [case.operands for case in cases]
+
+    def agrees(program: Any) -> bool:
+        pairs = zip(program(operands), cases)
+        return all(np.array_equal(y, case.expected, equal_nan=True) for y, case in pairs)
+
+    jitted = jax.jit(lambda operands: [case.call(*pair) for case, pair in zip(cases, operands)])
+    program = jitted.lower(operands).compile()
+    right = agrees(program)
+    print("check: agrees" if right else "check: differs", flush=True)
+    if right and agrees(
+        serialize_executable.deserialize_and_load(*serialize_executable.serialize(program))
+    ):
+        print("check: stores", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
