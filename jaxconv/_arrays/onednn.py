@@ -21,15 +21,22 @@ MOST_TAPS = 2**13
 
 
 def convolution(
-    x: Array, kernel: Array, g: Geometry, groups: int, dtype: np.dtype, exchanged: bool = False
+    x: Array,
+    kernel: Array,
+    *bias: Array,
+    g: Geometry,
+    groups: int,
+    dtype: np.dtype,
+    exchanged: bool = False,
 ) -> Array:
-    """The forward pass. The kernel is `(*K, C, O)`, or `(*K, O, C)` if it is `exchanged`.
+    """The forward pass, plus any float32 `bias`. An `exchanged` kernel is `(*K, O, C)`.
 
     oneDNN packs a copy of the kernel on every call, and takes its axes in any order for free.
     """
     if g.rank == 1 and groups > 1:  # The fast depthwise code needs two axes.
         plane = Geometry((Axis(1, 1), *g.axes))
-        return convolution(x[:, None], kernel[None], plane, groups, dtype, exchanged)[:, 0]
+        options: dict[str, Any] = {"groups": groups, "dtype": dtype, "exchanged": exchanged}
+        return convolution(x[:, None], kernel[None], *bias, g=plane, **options)[:, 0]
     given, spatial = g.map(_accepted), list(range(g.rank))
     channels, features = (g.rank + 1, g.rank) if exchanged else (g.rank, g.rank + 1)
     image = {"batch_dim": 0, "feature_dim": g.rank + 1, "spatial_dims": [i + 1 for i in spatial]}
@@ -40,6 +47,7 @@ def convolution(
         "input": {"data": image},
         "output": {"data": image},
         "kernel": {"filter": taps},
+        "fusions": {"ops": ["BIAS"] * len(bias)},
         "window": {
             "pad_left": given.low,
             "pad_right": [a.high for a in given.axes],
@@ -49,7 +57,7 @@ def convolution(
     }
     result = jax.ShapeDtypeStruct((len(x), *g.out, kernel.shape[features]), dtype)
     x = pad_zeros(x, margins(g))
-    return _call("convolution", {"onednn_conv_config": config}, result, x, kernel)
+    return _call("convolution", {"onednn_conv_config": config}, result, x, kernel, *bias)
 
 
 def is_safe(g: Geometry, channels: int, features: int, groups: int) -> bool:

@@ -42,7 +42,7 @@ _RANGES = {
 
 class _Case(NamedTuple):
     call: Callable[..., jax.Array]
-    operands: tuple[Any, Any]
+    operands: tuple[Any, ...]
     expected: Any
 
 
@@ -70,14 +70,12 @@ def _convolution(
     dtype: str, g: Geometry, channels: int, features: int, groups: int, exchanged: bool
 ) -> _Case:
     x, kernel = _operands(dtype, (2, *g.size, channels), (*g.kernel, channels // groups, features))
-    result = np.dtype("int32" if dtype == "uint8" else "float32")
-    return _Case(
-        functools.partial(
-            onednn.convolution, g=g, groups=groups, dtype=result, exchanged=exchanged
-        ),
-        (x, kernel.swapaxes(-1, -2) if exchanged else kernel),
-        _by_numpy(x, kernel, g, groups),
-    )
+    expected, of_bytes = _by_numpy(x, kernel, g, groups), dtype == "uint8"
+    result = np.dtype("int32" if of_bytes else "float32")
+    bias = [np.arange(features, dtype="float32") * 1001] if of_bytes else []
+    options: dict[str, Any] = {"g": g, "groups": groups, "dtype": result, "exchanged": exchanged}
+    operands = x, kernel.swapaxes(-1, -2) if exchanged else kernel, *bias
+    return _Case(functools.partial(onednn.convolution, **options), operands, expected + sum(bias))
 
 
 def _matmul(batch: Shape, transposed: bool) -> _Case:
@@ -97,7 +95,7 @@ def main(call: str) -> None:
         pairs = zip(program(operands), cases)
         return all(np.array_equal(y, case.expected, equal_nan=True) for y, case in pairs)
 
-    jitted = jax.jit(lambda operands: [case.call(*pair) for case, pair in zip(cases, operands)])
+    jitted = jax.jit(lambda operands: [case.call(*each) for case, each in zip(cases, operands)])
     program = jitted.lower(operands).compile()
     right = agrees(program)
     print("check: agrees" if right else "check: differs", flush=True)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxconv
+from jaxconv._arrays import onednn
 from jaxconv._planner import onednn_guard
 from tests import reference
 from tests.cases import Case, pick
@@ -120,16 +121,18 @@ def test_bytes_are_exact(rng, types, extreme):
         assert_close(jax.jit(passes)(x, kernel, dy), reference.passes(x, kernel, dy, w)[:2])
 
 
-def test_bytes_are_exact_where_onednn_would_round_its_sums(rng, monkeypatch):
+@pytest.mark.parametrize("size", [(5, 6), (30, 31)])
+def test_bytes_are_exact_where_onednn_would_round_its_sums(rng, monkeypatch, size):
     """Some of its code, which other processors take, passes the sums through float32."""
-    real = jaxconv._arrays.onednn.convolution
+    real = onednn.convolution
 
-    def rounding(*args):
-        return real(*args).astype("float32").astype("int32")
+    def rounding(*arrays, **options):
+        return real(*arrays, **options).astype("float32").astype("int32")
 
-    monkeypatch.setattr("jaxconv._arrays.onednn.convolution", rounding)
-    w = windows((5, 6), (3, 3))
-    x, kernel, dy = (127 - (a & 15) for a in arrays(rng, w, 256, 16, dtype="int8"))
+    monkeypatch.setattr(onednn, "convolution", rounding)
+    w = windows(size, (3, 3))
+    x, kernel, dy = arrays(rng, w, 256, 16, dtype="int8")
+    x, kernel = 127 - (x & 15), -128 + (kernel & 15)
     conv = functools.partial(jaxconv.quantized_conv, **options_of(w))
     assert_close(jax.jit(conv)(x, kernel), reference.passes(x, kernel, dy, w)[0])
 

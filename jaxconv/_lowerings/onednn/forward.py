@@ -1,16 +1,15 @@
-"""One forward call to oneDNN: the type that it multiplies, its exact form for bytes, its cost."""
+"""One forward call to oneDNN: the type that it multiplies, its memory and its work."""
 
 import bisect
 import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxconv._arrays import onednn
-from jaxconv._arrays.gemm import as_int8
-from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.schedule import Counts
+from jaxconv._lowerings.onednn import eight_bits
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.problem import Problem, Task
@@ -19,10 +18,6 @@ from jaxconv._spec.sizes import ceil_div
 BFLOAT16, UINT8 = np.dtype(jnp.bfloat16), np.dtype(np.uint8)
 
 LANES = 16  # oneDNN takes this many features at a time.
-
-# Some of oneDNN's code passes an integer sum through float32, which is exact up to here.
-_EXACT = 2**24
-LONGEST_BYTE_SUM = _EXACT // (255 * 8)  # For weights of four bits. See `_unrounded`.
 
 
 def takes_bytes(p: Problem) -> bool:
@@ -47,43 +42,11 @@ def _result_type(p: Task) -> np.dtype:
 def convolve(x: Array, kernel: Array, p: Task, exchanged: bool = False) -> Array:
     """The forward pass. An `exchanged` kernel has its features before its channels."""
     if takes_bytes(p):
-        return _of_bytes(x, kernel.swapaxes(-1, -2) if exchanged else kernel, p)
+        return eight_bits.convolve(x, kernel.swapaxes(-1, -2) if exchanged else kernel, p.geometry)
     x, kernel = (a.astype(multiplied_type(p)) for a in (x, kernel))
-    return onednn.convolution(x, kernel, p.geometry, p.groups, _result_type(p), exchanged)
-
-
-def _of_bytes(x: Array, kernel: Array, p: Task) -> Array:
-    """oneDNN is right only for a uint8 image and an int8 kernel, so others are moved by 128."""
-    if kernel.dtype == UINT8:  # One more feature adds up each window.
-        ones = jnp.ones_like(kernel[..., :1], np.int8)
-        y = _of_bytes(x, jnp.concatenate([as_int8(kernel), ones], -1), p)
-        return y[..., :-1] + 128 * y[..., -1:]
-    if x.dtype == UINT8:
-        return _unrounded(x, kernel, p)
-    g = p.geometry
-    moved = pad_zeros(x, g.padding).view(UINT8) ^ np.uint8(128)
-    unpadded = g.map(lambda a: a.replace(size=a.padded, low=0, high=0))
-    y = _unrounded(moved, kernel, p.replace(geometry=unpadded))
-    weights = kernel.reshape(-1, kernel.shape[-1])
-    ones = jnp.ones((1, len(weights)), np.int8)
-    sums = jnp.matmul(ones, weights, precision="default", preferred_element_type=np.int32)
-    return y - 128 * lax.broadcast_to_rank(sums, y.ndim)
-
-
-def _unrounded(x: Array, kernel: Array, p: Task) -> Array:
-    """Sums so large that they may have been rounded are computed again, four bits at a time."""
-
-    def once(kernel: Array) -> Array:
-        return onednn.convolution(x, kernel.astype(np.int8), p.geometry, 1, dtypes.INT32)
-
-    def by_halves() -> Array:
-        high = (kernel.astype(np.int32) + 8) >> 4
-        return 16 * once(high) + once(kernel.astype(np.int32) - 16 * high)
-
-    y = once(kernel)
-    if p.geometry.taps * p.channels * 255 * 128 <= _EXACT:
-        return y
-    return lax.cond(jnp.abs(y).max() < _EXACT, lambda: y, by_halves)
+    return onednn.convolution(
+        x, kernel, g=p.geometry, groups=p.groups, dtype=_result_type(p), exchanged=exchanged
+    )
 
 
 def copies(p: Task) -> int:

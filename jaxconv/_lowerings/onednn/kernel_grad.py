@@ -80,7 +80,7 @@ def _by_sliding(x: Array, dy: Array, size: Shape, p: Task) -> Array:
     last, width = axes[-1], p.channels // groups
     g = Geometry((*axes[:-1], last.replace(size=last.size * width, dilation=last.dilation * width)))
     x, dy = x.reshape(1, *g.size, groups), dy.reshape(*g.kernel, 1, p.features)
-    return onednn.convolution(x, dy, g, groups, dtypes.FLOAT32)
+    return onednn.convolution(x, dy, g=g, groups=groups, dtype=dtypes.FLOAT32)
 
 
 _Reader = Callable[[Block, Index], Array]

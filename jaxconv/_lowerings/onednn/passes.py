@@ -6,7 +6,7 @@ from jaxconv._arrays import onednn
 from jaxconv._arrays.blocks import Blocks
 from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._lowerings.onednn import forward, input_grad, kernel_grad
+from jaxconv._lowerings.onednn import eight_bits, forward, input_grad, kernel_grad
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import PASSES, Op, Task
 
@@ -36,7 +36,7 @@ def _available(p: Task) -> bool:
         return False
     if forward.takes_bytes(p):
         summed = g.taps * (p.channels if p.op is Op.FORWARD else p.features)
-        if p.op is Op.KERNEL_GRAD or p.groups > 1 or summed > forward.LONGEST_BYTE_SUM:
+        if p.op is Op.KERNEL_GRAD or p.groups > 1 or summed > eight_bits.LONGEST_SUM:
             return False
     elif p.accumulator != dtypes.FLOAT32:
         return False
