@@ -37,7 +37,7 @@ def convolution(
         plane = Geometry((Axis(1, 1), *g.axes))
         options: dict[str, Any] = {"groups": groups, "dtype": dtype, "exchanged": exchanged}
         return convolution(x[:, None], kernel[None], *bias, g=plane, **options)[:, 0]
-    given, spatial = g.map(_accepted), list(range(g.rank))
+    given, spatial = g.map(accepted), list(range(g.rank))
     channels, features = (g.rank + 1, g.rank) if exchanged else (g.rank, g.rank + 1)
     image = {"batch_dim": 0, "feature_dim": g.rank + 1, "spatial_dims": [i + 1 for i in spatial]}
     taps = {"input_feature_dim": channels, "output_feature_dim": features, "spatial_dims": spatial}
@@ -90,11 +90,11 @@ def _call(name: str, config: Any, result: jax.ShapeDtypeStruct, *operands: Array
 
 def margins(g: Geometry) -> list[tuple[int, int]]:
     """The zeros that `convolution` adds to a copy of its input. Negative amounts are crops."""
-    pairs = ((a, _accepted(a)) for a in g.axes)
+    pairs = ((a, accepted(a)) for a in g.axes)
     return [(a.low - b.low, b.size - a.size - a.low + b.low) for a, b in pairs]
 
 
-def _accepted(a: Axis) -> Axis:
+def accepted(a: Axis) -> Axis:
     """The same windows, over an input that is cropped or padded until oneDNN takes the rest.
 
     The call has no negative padding, and its fast code no window that reads only padding.

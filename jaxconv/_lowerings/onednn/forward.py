@@ -90,7 +90,7 @@ def _cut_share(a: Axis) -> float:
 
 
 def counts(p: Task) -> Counts:
-    g = p.geometry
+    g = p.geometry.map(onednn.accepted)
     small_groups = p.groups > 1 and max(p.group_channels, p.group_features) < LANES
     name = "channelwise" if is_depthwise(p) else "small_group" if small_groups else "dense"
     features, speed = _padded_features(p), 2 if multiplied_type(p) == BFLOAT16 else 1
