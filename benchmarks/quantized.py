@@ -47,19 +47,23 @@ def measure(layer, rounds):
         calls[mix] = functools.partial(quantized, *map(jnp.asarray, operands))
     calls["onnx"] = onnx_call(layer, *operands)
     timing.check_agreement(layer.name, {name: call() for name, call in calls.items()}, 0)
+    plain = jax.jit(functools.partial(by_jaxconv, preferred_element_type="int32"))
+    calls["conv"] = functools.partial(plain, jnp.uint8(values[0] + 128), jnp.int8(values[1]))
     floats = (jnp.asarray(a, "float32") for a in values)
     calls["float32"] = functools.partial(jax.jit(by_jaxconv), *floats)
     return timing.race(calls, rounds)
 
 
 def main(layers=LAYERS, rounds=5):
-    rows = [["layer", "slowest mix, ms", "vs float32", "vs ONNX Runtime"]]
+    header = ["layer", "slowest mix, ms", "vs float32", "vs ONNX Runtime", "conv vs float32"]
+    rows = []
     for layer in tqdm(layers, unit="layer"):
         ms = measure(layer, rounds)
         slowest = max(ms[mix] for mix in MIXES)
-        rows.append([layer.name, slowest, ms["float32"] / slowest, ms["onnx"] / slowest])
-    means = (statistics.geometric_mean(row[i] for row in rows[1:]) for i in (2, 3))
-    timing.show([*rows, ["geometric mean", "", *means]])
+        ratios = ms["float32"] / slowest, ms["onnx"] / slowest, ms["float32"] / ms["conv"]
+        rows.append([layer.name, slowest, *ratios])
+    means = map(statistics.geometric_mean, list(zip(*rows))[2:])
+    timing.show([header, *rows, ["geometric mean", "", *means]])
 
 
 if __name__ == "__main__":

@@ -25,7 +25,10 @@ def estimate(plan: Plan) -> float:
 
 
 def estimate_beside_onednn(plan: Plan) -> float:
-    """On some versions of JAX, XLA's 2-D kernel gradient takes three times its estimate."""
+    """The estimate by which a plan with oneDNN is compared with the best one without."""
+    if plan.onednn_call:  # It wakes its threads even for a pass that XLA would run on one.
+        return estimate(plan) + 100_000
+    # On some versions of JAX, XLA's 2-D kernel gradient takes three times its estimate.
     erratic = plan.lowering == "xla" and plan.task.op is Op.KERNEL_GRAD
     return estimate(plan) * (3 if erratic and plan.task.geometry.rank == 2 else 1)
 
