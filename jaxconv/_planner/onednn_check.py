@@ -72,6 +72,8 @@ def _convolution(
     x, kernel = _operands(dtype, (2, *g.size, channels), (*g.kernel, channels // groups, features))
     expected, of_bytes = _by_numpy(x, kernel, g, groups), dtype == "uint8"
     result = np.dtype("int32" if of_bytes else "float32")
+    if dtype == "bfloat16" and not exchanged:  # A plan may ask for either type of result.
+        result, expected = x.dtype, expected.astype(x.dtype).astype(float)
     bias = [np.arange(features, dtype="float32") * 1001] if of_bytes else []
     options: dict[str, Any] = {"g": g, "groups": groups, "dtype": result, "exchanged": exchanged}
     operands = x, kernel.swapaxes(-1, -2) if exchanged else kernel, *bias
@@ -93,7 +95,9 @@ def main(call: str) -> None:
 
     def agrees(program: Any) -> bool:
         pairs = zip(program(operands), cases)
-        return all(np.array_equal(y, case.expected, equal_nan=True) for y, case in pairs)
+        return all(
+            np.array_equal(np.asarray(y, float), case.expected, equal_nan=True) for y, case in pairs
+        )
 
     jitted = jax.jit(lambda operands: [case.call(*each) for case, each in zip(cases, operands)])
     program = jitted.lower(operands).compile()

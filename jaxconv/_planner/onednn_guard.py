@@ -47,7 +47,7 @@ def refusal(call: str, target: Target) -> str | None:
     if os.environ.get("JAXCONV_ONEDNN") == "0":
         return "JAXCONV_ONEDNN is 0"
     if platform.machine().lower() not in ("x86_64", "amd64"):
-        return "this is no x86-64 processor"
+        return "the processor is not x86-64"
     if target.exported:
         return "the program is for export"
     if target.devices > 1:
@@ -62,7 +62,7 @@ def refusal(call: str, target: Target) -> str | None:
 
 
 def build() -> tuple[str, str]:
-    """Which jaxlib this is. Others than its makers build the same version without oneDNN."""
+    """Which jaxlib this is. A distribution's build of the same version may lack oneDNN."""
     return jaxlib.version.__version__, getattr(jaxlib.version, "_git_hash", "")
 
 

@@ -186,7 +186,9 @@ def test_an_export_never_holds_the_call(rng, algorithm):
 
 
 def test_the_part_of_a_gpu_program_that_runs_on_the_host_does_not_hold_it():
-    traced = jax.jit(compute_on.compute_on("device_host")(jax.jit(conv))).trace(X, KERNEL)
+    place = getattr(compute_on, "compute_on2", compute_on.compute_on)  # JAX 0.12 renamed it.
+    on_host = place(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+    traced = jax.jit(on_host(lambda x, kernel: conv(x, kernel))).trace(X, KERNEL)
     assert "__onednn" not in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

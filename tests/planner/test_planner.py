@@ -110,7 +110,7 @@ def test_kinds_of_layer(without_onednn, x, kernel, options, expected):
         ((1, 20, 24, 28, 16), (3, 3, 3, 16, 32), {}, "y dx dw"),
         ((1, 400, 300, 32), (3, 3, 32, 32), {}, "y dx dw"),
         # The input gradient of a stem would fill 3 of a vector's 16 lanes.
-        ((4, 120, 100, 3), (7, 6, 3, 64), {"stride": 2}, "y"),
+        ((4, 200, 180, 3), (7, 6, 3, 64), {"stride": 2}, "y"),
         # A call costs more than a step of a stream.
         ((1, 2, 64), (2, 64, 128), {}, ""),
         ((1, 500, 400, 1), (9, 7, 1, 1), {}, ""),
