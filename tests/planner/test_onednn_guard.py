@@ -183,6 +183,9 @@ def test_an_export_never_holds_the_call(rng, algorithm):
     exported = jax.export.export(step)(*arrays)
     assert "__onednn" not in exported.mlir_module()
     assert_close(exported.call(*arrays), step(*arrays))
+    (batch,) = jax.export.symbolic_shape("batch")
+    x, dy = (shaped(batch, *a.shape[1:]) for a in (X, DY))
+    assert "__onednn" not in jax.export.export(step)(x, KERNEL, dy).mlir_module()
 
 
 def test_the_part_of_a_gpu_program_that_runs_on_the_host_does_not_hold_it():

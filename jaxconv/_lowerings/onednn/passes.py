@@ -9,6 +9,7 @@ from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.onednn import eight_bits, forward, input_grad, kernel_grad
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import PASSES, Op, Task
+from jaxconv._spec.sizes import is_symbolic
 
 # An input gradient is planned phase by phase, and each of its parts is a call to compile.
 _LONGEST_STRIDE, _MOST_PARTS = 4096, 64
@@ -32,7 +33,7 @@ def _counts(p: Task, schedule: Schedule) -> Counts:
 
 def _available(p: Task) -> bool:
     g = p.geometry
-    if p.op not in PASSES or g.inflated or not 0 < g.rank <= 3:
+    if p.op not in PASSES or g.inflated or not 0 < g.rank <= 3 or is_symbolic(p.batch):
         return False
     if forward.takes_bytes(p):
         summed = g.taps * (p.channels if p.op is Op.FORWARD else p.features)
