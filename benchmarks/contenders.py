@@ -1,5 +1,6 @@
 """One layer, as jaxconv, lax and PyTorch each compute it."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -131,8 +132,11 @@ def passes_by(library, layer, dtype="float32", **options):
 
 
 def onednn(allowed):
-    """A context for compiling. Without oneDNN, plans are those of Arm processors and exports."""
-    return mock.patch.dict(os.environ, {} if allowed else {"JAXCONV_ONEDNN": "0"})
+    """A context for compiling. Without oneDNN, plans are those of Arm processors and exports.
+
+    No program may be running as it starts or ends, since XLA's threads read the environment.
+    """
+    return contextlib.nullcontext() if allowed else mock.patch.dict(os.environ, JAXCONV_ONEDNN="0")
 
 
 def by_lax(layer, layout="channels_last", **options):

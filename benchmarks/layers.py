@@ -39,7 +39,7 @@ def measure(layer, algorithm="auto", torch=None, rounds=5, turn=0.1, gather=True
                 if name in others and contenders.program(call) == default:
                     del racing[name]  # A second timing would differ only by noise.
                 else:
-                    results[name] = call()
+                    results[name] = jax.block_until_ready(call())
         timing.check_agreement(f"{layer.name}, {mode}", results, timing.tolerance(dtype))
         del results
         times = timing.race(racing, rounds, turn)

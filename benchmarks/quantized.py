@@ -51,6 +51,7 @@ def measure(layer, rounds):
     calls["conv"] = functools.partial(plain, jnp.uint8(values[0] + 128), jnp.int8(values[1]))
     floats = (jnp.asarray(a, "float32") for a in values)
     calls["float32"] = functools.partial(jax.jit(by_jaxconv), *floats)
+    jax.block_until_ready([calls["conv"](), calls["float32"]()])  # These compile.
     return timing.race(calls, rounds)
 
 

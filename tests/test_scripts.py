@@ -109,7 +109,7 @@ def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
         (tiles, {"volume": (9, 6, 5), "tile": 4, "layers": CODEC}, 6),
         (pooling, {"pools": {"small": ((2, 6, 5, 3), 3, 2, "channels_last")}}, 2),
         (filters, {"filters": [((20, 17), (4, 3))], "banks": [((2, 50, 3), 8)]}, 2),
-        (quantized, {"layers": [SMALL]}, 1),
+        (quantized, {"layers": [SMALL]}, 2),
         (deform, {"layers": {"small": (2, 4, 6, 2)}}, 1),
     ],
 )
@@ -123,7 +123,7 @@ def test_odd_layers_are_listed_worst_first_and_can_be_saved(tmp_path, capsys):
     saved = tmp_path / "worst.jsonl"
     odd.main(["--count=3", "--work=1e5", "--rounds=1", f"--save={saved}"])
     *rows, mean = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[4:]]
-    worst = [min(map(float, re.findall(r"[\d.]+", " ".join(row[3:])))) for row in rows]
+    worst = [min(map(float, re.findall(r"[\d.]+", " ".join(row[4:])))) for row in rows]
     assert worst == sorted(worst)
     assert [each.name for each in contenders.read_layers(saved)] == [row[0].strip() for row in rows]
     assert (len(rows), mean[0].strip()) == (3, "geometric mean")

@@ -245,7 +245,8 @@ def test_explain_shows_the_plans_that_run(rng, monkeypatch, kind, platform):
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize(
-    "algorithm", ["autotune", *sorted(LOWERINGS.keys() - {"reshape", "winograd", "onednn_winograd"})]
+    "algorithm",
+    ["autotune", *sorted(LOWERINGS.keys() - {"reshape", "winograd", "onednn_winograd"})],
 )
 def test_video_by_any_lowering(rng, algorithm, platform):
     """The first taps read only padding, and each frame has its own blocks."""
