@@ -58,7 +58,7 @@ def _pixels_per_phase(p: Task) -> Shape:
 
 def _covered(p: Task) -> Shape:
     """The size of the image, once all its phases are as long as the first."""
-    return tuple(ceil_div(a.size, a.stride) * min(a.stride, a.size) for a in p.geometry.axes)
+    return tuple(n * min(a.stride, a.size) for n, a in zip(_pixels_per_phase(p), p.geometry.axes))
 
 
 def _runs_per_axis(p: Task) -> list[list[_Run]]:
