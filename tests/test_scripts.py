@@ -17,8 +17,6 @@ from benchmarks import (
     filters,
     h100,
     layers,
-    models,
-    networks,
     odd,
     patches,
     pooling,
@@ -30,6 +28,8 @@ from benchmarks import (
     timing,
     variants,
 )
+from benchmarks.networks import __main__ as networks
+from benchmarks.networks import models
 from examples import classify, codec, denoise
 
 SMALL = contenders.Layer(
@@ -129,16 +129,30 @@ def test_odd_layers_are_listed_worst_first_and_can_be_saved(tmp_path, capsys):
     assert (len(rows), mean[0].strip()) == (3, "geometric mean")
 
 
-@pytest.mark.sweep
-def test_network_benchmark(monkeypatch, capsys):
-    def network(net, x):
-        x = net.max_pool(net.relu(models.conv_norm(net, x, 4, 3)), 3, 2, 1)
-        return net.dense(net.layer_norm(net.up(x, 5)), 2)
+def flax_network(net, x):
+    x = net.max_pool(net.relu(models.conv_norm(net, x, 8, 3)), 3, 2, 1)
+    return net.dense(net.layer_norm(net.group_norm(net.doubled(net.up(x, 8, 4, 2)))), 2)
 
-    monkeypatch.setattr(networks, "NETWORKS", {"small": (models.FlaxModel(network), (6, 5, 3))})
+
+def equinox_network(net, x):
+    return net.dense(net.mean(net.max_pool(models.conv_norm(net, x, 4, 3, 2), 2, 2, 0)), 2)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "model",
+    [
+        models.Model(flax_network, (6, 5, 3)),
+        models.Model(equinox_network, (8, 7, 3), framework="Equinox"),
+        models.Model(models.policy, (6, 5, 3), steps=2),
+        models.Model(models.policy, (6, 5, 3), per_example=True),
+    ],
+)
+def test_network_benchmark(model, monkeypatch, capsys):
+    monkeypatch.setattr(networks, "MODELS", {"small": model})
     networks.main(["--rounds=1", "--batch=2"])
     printed = capsys.readouterr().out
-    assert "| small " in printed and "vs Flax" in printed
+    assert printed.count("| small ") == printed.count("vs plain") == 2
     assert ("vs PyTorch" in printed) == bool(contenders.pytorch())
 
 

@@ -1,0 +1,1 @@
+"""Whole models: plain, under `swap` and in PyTorch."""
