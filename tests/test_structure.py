@@ -53,6 +53,7 @@ def test_only_the_registry_and_the_rules_know_a_lowering():
         # The public function and its operation are also called "im2col".
         quoted -= {"im2col"} if path.as_posix() in ("__init__.py", "_spec/problem.py") else set()
         quoted -= {"fft"} if path.as_posix() == "compat/signal.py" else set()  # SciPy's method
+        quoted -= {"reshape"} if path.name == "axis_rules.py" else set()  # JAX's primitive
         return (imported | quoted) & (LOWERINGS.keys() - {own})
 
     for name in files_where(names_one):
@@ -84,7 +85,7 @@ def test_only_one_lowering_calls_the_convolution_of_xla():
         return any(name.endswith("lax.conv_general_dilated") for name in called)
 
     # `compat.lax` hands back the calls whose lengths or channels are symbolic.
-    assert files_where(calls) == {"_lowerings/xla/passes.py", "compat/lax.py"}
+    assert files_where(calls) == {"_lowerings/xla/passes.py", "compat/_general.py"}
 
 
 def test_only_one_module_names_the_calls_into_onednn():

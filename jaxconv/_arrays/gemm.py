@@ -10,7 +10,7 @@ from jaxconv._arrays import workarounds
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.loops import materialize
 from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Problem, Task
+from jaxconv._spec.problem import Op, Task
 
 
 def gemm_type(dtype: np.dtype, p: Task) -> np.dtype:
@@ -80,9 +80,35 @@ def loops_over_groups(p: Task) -> bool:
     return p.target.runs_in_turn
 
 
-def _grouped(kernel: Array, p: Task) -> Array:
-    """The kernel as `(groups, taps * channels, features)`."""
-    return kernel.reshape(-1, p.groups, p.group_features).transpose(1, 0, 2)
+def _grouped(kernel: Array, p: Task) -> tuple[Array, str]:
+    """The kernel as a matrix for each group, and its axes: `k` is the taps and the channels."""
+    if p.kernel_form.order[0] == "O":
+        return kernel.reshape(1, p.features, -1), "gok"
+    return kernel.reshape(-1, p.groups, p.group_features).transpose(1, 0, 2), "gko"
+
+
+def _channels_before_taps(p: Task) -> bool:
+    return p.kernel_form.order.replace("O", "") == "CK"
+
+
+def reordered_elements(p: Task) -> int:
+    """How many elements of the images are copied, to suit a kernel in an unusual form."""
+    g, form = p.geometry, p.kernel_form
+    if form.order == "KOC":
+        return p.elements("columns") + g.taps * p.elements("y")
+    return p.elements("columns") * (g.taps > 1 and (form.flipped or _channels_before_taps(p)))
+
+
+def reordered_bytes(p: Task) -> int:
+    return reordered_elements(p) * p.accumulator.itemsize
+
+
+def reads_kernel(p: Task) -> bool:
+    """Whether to leave the kernel as it is stored, since it is larger than the columns."""
+    order = p.kernel_form.order
+    is_matrix = order[1] != "O" or (order == "KOC" and p.op is Op.INPUT_GRAD)
+    usable = p.op is not Op.KERNEL_GRAD and p.groups == 1 and is_matrix
+    return usable and reordered_elements(p) < p.elements("kernel")
 
 
 def _grouped_columns(columns: Array, p: Task) -> Array:
@@ -93,16 +119,27 @@ def _grouped_columns(columns: Array, p: Task) -> Array:
 
 def columns_times_kernel(columns: Array, kernel: Array, p: Task) -> Array:
     """`columns @ W`, as `(positions, groups, features)`."""
-    y = einsum("gmk,gko->gmo", _grouped_columns(columns, p), _grouped(kernel, p), p)
-    return y.transpose(1, 0, 2)
+    columns = columns.reshape(-1, p.geometry.taps, p.channels)
+    columns = jnp.flip(columns, 1) if p.kernel_form.flipped else columns
+    columns = columns.swapaxes(1, 2) if _channels_before_taps(p) else columns
+    weights, axes = _grouped(kernel, p)
+    return einsum(f"gmk,{axes}->gmo", _grouped_columns(columns, p), weights, p).transpose(1, 0, 2)
 
 
 def dy_times_kernel(dy: Array, kernel: Array, p: Task) -> Array:
     """`dy @ W.T`, as `(*positions, taps, channels)`."""
-    rows = dy.reshape(-1, p.groups, p.group_features)
-    columns = einsum("gmo,gko->gmk", rows.swapaxes(0, 1), _grouped(kernel, p), p)
-    columns = columns.reshape(p.groups, -1, p.geometry.taps, p.group_channels)
-    return columns.transpose(1, 2, 0, 3).reshape(*dy.shape[:-1], p.geometry.taps, p.channels)
+    rows, taps = dy.reshape(-1, p.groups, p.group_features).swapaxes(0, 1), p.geometry.taps
+    if p.kernel_form.order == "KOC":  # Each tap is a matrix of its own.
+        rows, weights = rows.repeat(taps, 0), kernel.reshape(taps, p.features, p.channels)
+        columns = einsum("tmo,toc->tmc", rows, weights, p).swapaxes(0, 1)
+    else:
+        weights, axes = _grouped(kernel, p)
+        columns = einsum(f"gmo,{axes}->gmk", rows, weights, p)
+        if _channels_before_taps(p):
+            columns = columns.reshape(-1, p.channels, taps).swapaxes(1, 2)
+        columns = columns.reshape(p.groups, -1, taps, p.group_channels).transpose(1, 2, 0, 3)
+    columns = columns.reshape(*dy.shape[:-1], taps, p.channels)
+    return jnp.flip(columns, -2) if p.kernel_form.flipped else columns
 
 
 def columns_times_dy(columns: Array, dy: Array, p: Task) -> Array:
@@ -121,9 +158,3 @@ def sum_columns_times_dy(
 
     shape = (p.groups, p.geometry.taps * p.group_channels, p.group_features)
     return blocks.sum(part, shape, p.accumulator).swapaxes(0, 1)
-
-
-def mirrored_kernel(kernel: Array, p: Problem) -> Array:
-    """The kernel of `p.mirrored()`: taps reversed, channels and features exchanged."""
-    taps = kernel.reshape(-1, p.group_channels, p.groups, p.group_features)[::-1]
-    return taps.transpose(0, 3, 2, 1).reshape(*p.geometry.kernel, p.group_features, p.channels)

@@ -11,11 +11,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.kernel_form import KernelForm
 
 MOST_TAPS = 2**13
 
@@ -27,19 +28,20 @@ def convolution(
     g: Geometry,
     groups: int,
     dtype: np.dtype,
-    exchanged: bool = False,
+    order: str = "KCO",
 ) -> Array:
-    """The forward pass, plus any float32 `bias`. An `exchanged` kernel is `(*K, O, C)`.
+    """The forward pass, plus any float32 `bias`. `order` is that of a `KernelForm`.
 
     oneDNN packs a copy of the kernel on every call, and takes its axes in any order for free.
     """
     if g.rank == 1 and groups > 1:  # The fast depthwise code needs two axes.
         plane = Geometry((Axis(1, 1), *g.axes))
-        options: dict[str, Any] = {"groups": groups, "dtype": dtype, "exchanged": exchanged}
-        return convolution(x[:, None], kernel[None], *bias, g=plane, **options)[:, 0]
-    given, spatial = g.map(accepted), list(range(g.rank))
-    channels, features = (g.rank + 1, g.rank) if exchanged else (g.rank, g.rank + 1)
-    image = {"batch_dim": 0, "feature_dim": g.rank + 1, "spatial_dims": [i + 1 for i in spatial]}
+        options: dict[str, Any] = {"groups": groups, "dtype": dtype, "order": order}
+        kernel = lax.expand_dims(kernel, [order.index("K")])
+        return convolution(x[:, None], kernel, *bias, g=plane, **options)[:, 0]
+    given, stored = g.map(accepted), KernelForm(order).axes(g.rank)
+    *spatial, channels, features = map(stored.index, range(g.rank + 2))
+    image = {"batch_dim": 0, "feature_dim": g.rank + 1, "spatial_dims": [*range(1, g.rank + 1)]}
     taps = {"input_feature_dim": channels, "output_feature_dim": features, "spatial_dims": spatial}
     config = {
         "dims": x.ndim,

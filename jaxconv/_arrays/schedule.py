@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.gemm import gemm_type
+from jaxconv._arrays.gemm import gemm_type, reordered_elements
 from jaxconv._arrays.loops import VECTOR
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import MIB, Shape, known
@@ -87,6 +87,7 @@ def gemm_counts(p: Task, schedule: Schedule) -> Counts:
         "gemm_narrow_row": count * rows * narrow,
         "stored_element": p.elements(p.result_role) * (schedule.blocks.count > 1),
         "gemm_call": count,
+        "cell_element": reordered_elements(p),
     }
 
 

@@ -94,7 +94,7 @@ def _schedule(p: Task) -> Schedule:
     summed_in_place = p.op is Op.INPUT_GRAD and schedule.blocks.size[1:] != p.geometry.out
     if summed_in_place and p.dtype != p.accumulator:
         copies += wide_bytes(p, "x")
-    return schedule.replace(copies=copies)
+    return schedule.replace(copies=copies + gemm.reordered_bytes(p))
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:
@@ -136,6 +136,7 @@ LOWERING = Lowering(
     _counts,
     "the GEMM pays for the gather",
     gemm.can_win,
+    reads_kernel=gemm.reads_kernel,
     one_group_at_a_time=gemm.loops_over_groups,
     mirrored=_mirrored,
 )

@@ -36,6 +36,8 @@ class Lowering:
     onednn_call: Callable[[Task], str] | None = None
 
     # The rest choose among the planner's rewrites.
+    # Whether it takes a kernel, or returns a gradient, in a form other than the usual one.
+    reads_kernel: Callable[[Task], bool] = lambda p: False
     drops_taps: Callable[[Task], bool] = lambda p: True
     slices_channels: bool = False  # Whether its copies shrink with the channels, not the batch.
     one_group_at_a_time: Callable[[Task], bool] = lambda p: False

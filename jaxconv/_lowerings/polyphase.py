@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._arrays import gemm
+from jaxconv._arrays import gemm, kernels
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels
 from jaxconv._arrays.loops import Index, interleave, materialize, positions, write
@@ -36,7 +36,7 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    return _correlate(dy, gemm.mirrored_kernel(kernel, p), p, blocks)
+    return _correlate(dy, kernels.mirrored(kernel, p), p, blocks)
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:

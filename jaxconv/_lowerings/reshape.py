@@ -91,12 +91,13 @@ def _schedule(p: Task) -> Schedule:
     if plain and p.op is not Op.KERNEL_GRAD and p.dtype == p.accumulator and unconverted:
         # The image is its own column matrix, so blocks would only add copies.
         return Schedule.at_once(p, copies).replace(gemm=gemm_shape(p, p.windows))
-    return column_schedule(p).replace(copies=copies)
+    return column_schedule(p).replace(copies=copies + gemm.reordered_bytes(p))
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:
     reordered = p.geometry.taps > 1 or not p.geometry.unit_stride
-    return gemm_counts(p, schedule) | {"cell_element": reordered * p.elements("columns")}
+    counts = gemm_counts(p, schedule)
+    return counts | {"cell_element": counts["cell_element"] + reordered * p.elements("columns")}
 
 
 def _obstacle(p: Problem) -> str | None:
@@ -117,5 +118,6 @@ LOWERING = Lowering(
     "disjoint windows need no gather",
     gemm.can_win,
     _obstacle,
+    reads_kernel=gemm.reads_kernel,
     one_group_at_a_time=gemm.loops_over_groups,
 )

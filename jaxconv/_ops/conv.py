@@ -195,5 +195,6 @@ def run_pass(p: Problem, axes: Layout, *operands: Any) -> Array:
     *roles, result = ROLES[p.op]
     if not dtypes.are_bytes(*(a.dtype for a in operands)):
         operands = tuple(a.astype(p.operand_dtype) for a in operands)
-    inner = map(axes.inward, roles, operands)
-    return axes.outward(result, autodiff.apply(p, *inner))
+    inner = (a if role == "kernel" else axes.inward(role, a) for role, a in zip(roles, operands))
+    y = autodiff.apply(axes.with_kernel_form(p), *inner)
+    return y if result == "kernel" else axes.outward(y)

@@ -19,7 +19,7 @@ from jaxconv._planner.choose import plan
 from jaxconv._planner.plan import Plan
 from jaxconv._primitive.operation import parts_per_axis
 from jaxconv._spec.dtypes import are_mixed_bytes, wider
-from jaxconv._spec.problem import PASSES, Problem
+from jaxconv._spec.problem import PASSES, Problem, Task
 from jaxconv._spec.sizes import MIB, Shape
 from jaxconv._spec.target import PLATFORMS, Target
 
@@ -41,10 +41,12 @@ class Step:
     seconds: Mapping[str, float]  # what autotune measured
 
     @classmethod
-    def of(cls, plan: Plan) -> "Step":
+    def of(cls, plan: Plan, channels_first: bool) -> "Step":
         names, s = tuple(rewrite.name for rewrite in plan.rewrites), plan.schedule
+        transposed = channels_first * _transposed_bytes(plan.task)
+        names = ("images transposed",) * bool(transposed) + names
         blocks = plan.repeats * s.blocks.count * (not plan.task.empty)
-        costs = (s.gemm, blocks, s.workspace, plan.copies)
+        costs = (s.gemm, blocks, s.workspace, plan.copies + transposed)
         return cls(plan.task.op.value, plan.lowering, names, *costs, plan.reason, plan.seconds)
 
     def cells(self) -> dict[str, str]:
@@ -66,6 +68,12 @@ class Step:
         }
 
 
+def _transposed_bytes(p: Task) -> int:
+    """The size of the images whose channels must be moved last. An axis of size 1 moves nothing."""
+    sides = {"x": (p.channels, p.geometry.pixels), "y": (p.features, p.geometry.windows)}
+    return sum(p.nbytes(role) for role, sizes in sides.items() if min(sizes) > 1)
+
+
 def _annotated(p: Problem, batch: Shape, target: Target) -> Plan:
     """The plan. Where `exact=False` should be faster, its reason says so."""
     chosen = plan(p, batch, target)
@@ -84,13 +92,16 @@ class Explanation(Table):
     steps: tuple[Step, ...]
 
     @classmethod
-    def of(cls, p: Problem, batch: Shape, target: Target) -> "Explanation":
+    def of(
+        cls, p: Problem, batch: Shape, target: Target, channels_first: bool = False
+    ) -> "Explanation":
         """The pass `p`, then the two that compute its gradients."""
         # A gradient has its operand's type, and takes a cotangent of the result's type.
         backward = p.replace(dtype=p.operand_dtype, operand_dtype=wider(p.operand_dtype, p.dtype))
         backward = backward.replace(mixed_bytes=False)
         problems = [p, *(backward.replace(op=op) for op in PASSES if op is not p.op)]
-        return cls(tuple(Step.of(_annotated(each, batch, target)) for each in problems))
+        plans = (_annotated(each, batch, target) for each in problems)
+        return cls(tuple(Step.of(each, channels_first) for each in plans))
 
     def _rows(self) -> list[list[str]]:
         body = [step.cells() for step in self.steps]
@@ -171,12 +182,13 @@ def explain(
         problem, axes = forward_problem(x, kernel, window, layout, compute)
     else:
         raise ValueError("output_shape and output_padding are for transposed=True.")
-    problem = problem.replace(
+    problem = axes.with_kernel_form(problem).replace(
         packed=segment_ids is not None, mixed_bytes=are_mixed_bytes(x.dtype, kernel.dtype)
     )
     if platform is not None:
         platform = _PLATFORMS[choice("platform", platform, _PLATFORMS)]
-    return Explanation.of(problem, axes.split("x", x.shape)[0], _target(x, kernel, axes, platform))
+    batch, target = axes.split("x", x.shape)[0], _target(x, kernel, axes, platform)
+    return Explanation.of(problem, batch, target, axes.channels_first)
 
 
 def _target(x: Any, kernel: Any, axes: Layout, platform: str | None) -> Target:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxconv._ops.options import choice
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.kernel_form import KernelForm
 from jaxconv._spec.problem import Op, Problem
 from jaxconv._spec.sizes import Shape
 
@@ -59,6 +60,10 @@ class Layout:
             return shape[2:], shape[1], shape[0]
         return shape[:-2], shape[-2], shape[-1]
 
+    def with_kernel_form(self, p: Problem) -> Problem:
+        """`p` for a kernel that is passed on as the user stores it."""
+        return p.replace(kernel_form=KernelForm("OCK")) if self.channels_first else p
+
     def inward(self, role: str, a: Array) -> Array:
         if not self.channels_first:
             return a
@@ -66,12 +71,8 @@ class Layout:
             return jnp.moveaxis(a, (0, 1), (-1, -2))
         return jnp.moveaxis(a, -self.rank - 1, -1)
 
-    def outward(self, role: str, a: Array) -> Array:
-        if not self.channels_first:
-            return a
-        if role == "kernel":
-            return jnp.moveaxis(a, (-1, -2), (0, 1))
-        return jnp.moveaxis(a, -1, -self.rank - 1)
+    def outward(self, a: Array) -> Array:
+        return jnp.moveaxis(a, -1, -self.rank - 1) if self.channels_first else a
 
     def column_channels(self, shape: Shape, g: Geometry, flatten: bool) -> int:
         """The channel count of columns of `shape`, checked against the windows of `g`."""

@@ -121,11 +121,11 @@ def _quantized(
         return lax.broadcast_to_rank(values, like.ndim)
 
     if not p.channels or not p.features:
-        return axes.outward("y", jnp.zeros(p.shape("y", p.batch_shape(x.shape)), INT32))
+        return axes.outward(jnp.zeros(p.shape("y", p.batch_shape(x.shape)), INT32))
     weights = kernel.astype(INT32) - (0 if zero is None else per_feature(zero, kernel))
     if p.group_channels == 1 and p.groups > 1:  # There is no GEMM, and so no gain from bytes.
         x = x.astype(np.int16) - (0 if x_zero is None else x_zero[0].astype(np.int16))
-        return axes.outward("y", convolve(x, weights.astype(np.int16), p.algorithm))
+        return axes.outward(convolve(x, weights.astype(np.int16), p.algorithm))
     y = convolve(x, kernel, p.algorithm)
     if zero is not None:
         # A product with ones adds up each group's channels without widening all of `x` first.
@@ -142,4 +142,4 @@ def _quantized(
             y -= per_feature(convolve(jnp.ones((*g.size, 1), INT32), taps), y)
         else:
             y -= per_feature(taps.reshape(-1, p.features).sum(0, INT32), y)
-    return axes.outward("y", y)
+    return axes.outward(y)

@@ -190,12 +190,12 @@ def _split(window: Window, g: Geometry, axis: int, name: str, shards: int) -> ha
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(p: Problem, image: _SplitImage, a: Array, kernel: Array) -> Array:
     mesh, spec = image.sharding.mesh, image.sharding.spec
+    p = image.axes.with_kernel_form(p)
     # Every device shares the kernel, so the parts of its gradient stay wide until they are summed.
     p, kernel = widening.widen(p, "kernel", kernel.astype(p.operand_dtype), across_devices=True)
 
     def on_each_device(a: Array, kernel: Array) -> Array:
         a = image.axes.inward("x", a.astype(p.operand_dtype))
-        kernel = image.axes.inward("kernel", kernel)
         if p.op is Op.FORWARD:
             # The gradient of a halo is added to its owner's, so it must stay wide until then.
             wide, a = widening.widen(p, "x", a, across_devices=True) if image.splits else (p, a)
@@ -204,7 +204,7 @@ def _run(p: Problem, image: _SplitImage, a: Array, kernel: Array) -> Array:
             # Halos are added to their owners' sums, so they stay wide until then.
             wide = p.replace(dtype=dtypes.widened(p.dtype))
             result = image.exchange_transpose(autodiff.apply(wide, a, kernel))
-        return image.axes.outward("x", result.astype(p.dtype))
+        return image.axes.outward(result.astype(p.dtype))
 
     if mesh.explicit_axes:
         a, kernel = jax.sharding.reshard(

@@ -179,7 +179,8 @@ def _packed(
     p: Problem, axes: Layout, last: Array | None, ids: Array, *arrays: Array
 ) -> tuple[Array, PackedState]:
     """`arrays` are the old state joined to the chunk, the kernel, and the new state's inputs."""
-    x, kernel, kept = map(axes.inward, ("x", "kernel", "x"), arrays)
+    x, kernel, kept = arrays
+    p, x, kept = axes.with_kernel_form(p), axes.inward("x", x), axes.inward("x", kept)
     time = ids.ndim - 1
     ids = gathered(ids, [time])
     first = ids[..., :1] if last is None else sharded_like(last[..., None], jax.typeof(ids))
@@ -191,4 +192,4 @@ def _packed(
     y = autodiff.apply(
         p.replace(packed=True), *(a.astype(p.operand_dtype) for a in (x, kernel)), changes
     )
-    return axes.outward("y", y), PackedState(axes.outward("x", kept), ids[..., -1])
+    return axes.outward(y), PackedState(axes.outward(kept), ids[..., -1])

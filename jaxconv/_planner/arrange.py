@@ -1,5 +1,6 @@
 """From a lowering to a plan: the shards, rewrites and schedule with which it computes a task."""
 
+import dataclasses
 import math
 
 from jaxconv._lowerings.interface import Lowering
@@ -8,6 +9,7 @@ from jaxconv._planner import rewrites, shards, slicing
 from jaxconv._planner.packed_windows import PackedWindows
 from jaxconv._planner.plan import Plan
 from jaxconv._spec import dtypes
+from jaxconv._spec.kernel_form import USUAL, KernelForm
 from jaxconv._spec.problem import PASSES, ROLES, Op, Problem, Task
 from jaxconv._spec.sizes import MIB, Shape
 from jaxconv._spec.target import Target
@@ -48,12 +50,26 @@ def arrange(name: str, problem: Problem, batch: Shape, target: Target) -> Plan |
     """The plan with that lowering, or None if it cannot compute the operation."""
     devices = 1 if LOWERINGS[name].partitioned_by_xla and not problem.packed else target.devices
     p, split = on_one_shard(problem, batch, target, devices)
-    plan = _with_rewrites(name, p, ())
+    plan = _with_rewrites(name, p.replace(kernel_form=USUAL), ())
     if plan is None:
         return None
     if target.is_cpu and devices == target.devices:
         plan = _in_slices(plan)
-    return plan.replace(shards=split)
+    return _for_kernel_form(plan, p.kernel_form).replace(shards=split)
+
+
+def _for_kernel_form(plan: Plan, form: KernelForm) -> Plan:
+    """`plan` for a kernel stored in `form`, which is copied only where the plan cannot read it."""
+    if form == USUAL:
+        return plan
+    lowering, task = LOWERINGS[plan.lowering], plan.task.replace(kernel_form=form)
+    kinds = {type(rewrite) for rewrite in plan.rewrites} - {rewrites.Extend}
+    readable = not kinds and lowering.reads_kernel(plan.innermost.replace(kernel_form=form))
+    if not readable and kinds != {rewrites.Mirror}:  # Mirroring starts from any form.
+        return plan.replace(task=task, rewrites=(rewrites.ReorderKernel(task), *plan.rewrites))
+    chain = (dataclasses.replace(r, outer=r.outer.replace(kernel_form=form)) for r in plan.rewrites)
+    plan = plan.replace(task=task, rewrites=tuple(chain))
+    return plan.replace(schedule=lowering.schedule(plan.innermost))
 
 
 def fits(plan: Plan) -> bool:

@@ -16,20 +16,21 @@ from jax.experimental import serialize_executable
 from jaxconv._arrays import onednn
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.kernel_form import KernelForm
 from jaxconv._spec.sizes import Shape
 
 _ROWS, _COLUMNS = Axis(9, 2, 2, 1, 1, 0), Axis(20, 3, 1, 2, 3, 1)
 _PLANE = Geometry((_ROWS, _COLUMNS))
 
-# The geometry, the channels, the features, the groups, and whether the kernel is exchanged.
+# The geometry, the channels, the features, the groups, and the order of the kernel's axes.
 _DENSE = [
-    (_PLANE, 32, 96, 1, False),
-    (Geometry((Axis(21, 6, 3, 1, 2, 2),)), 160, 32, 1, True),
-    (Geometry((Axis(4, 3, 1, 1, 1, 1), _ROWS, _COLUMNS)), 32, 64, 1, False),
-    (Geometry((Axis(9, 1), Axis(20, 1))), 64, 32, 1, False),
+    (_PLANE, 32, 96, 1, "OCK"),
+    (Geometry((Axis(21, 6, 3, 1, 2, 2),)), 160, 32, 1, "KOC"),
+    (Geometry((Axis(4, 3, 1, 1, 1, 1), _ROWS, _COLUMNS)), 32, 64, 1, "COK"),
+    (Geometry((Axis(9, 1), Axis(20, 1))), 64, 32, 1, "KCO"),
 ]
-_NARROW = [(_PLANE, 3, 5, 1, False), (_PLANE, 1, 40, 1, False)]
-_GROUPED = [(Geometry((_ROWS, Axis(20, 3, low=2))), 32, 32, groups, False) for groups in (32, 4)]
+_NARROW = [(_PLANE, 3, 5, 1, "KCO"), (_PLANE, 1, 40, 1, "KCO")]
+_GROUPED = [(Geometry((_ROWS, Axis(20, 3, low=2))), 32, 32, groups, "KCO") for groups in (32, 4)]
 _LAYERS = {"float32": _DENSE + _NARROW + _GROUPED, "bfloat16": _DENSE, "uint8": _DENSE + _NARROW}
 
 # For each type of image, the range of its values and that of the kernel's.
@@ -67,16 +68,16 @@ def _by_numpy(x: Any, kernel: Any, g: Geometry, groups: int) -> Any:
 
 
 def _convolution(
-    dtype: str, g: Geometry, channels: int, features: int, groups: int, exchanged: bool
+    dtype: str, g: Geometry, channels: int, features: int, groups: int, order: str
 ) -> _Case:
     x, kernel = _operands(dtype, (2, *g.size, channels), (*g.kernel, channels // groups, features))
     expected, of_bytes = _by_numpy(x, kernel, g, groups), dtype == "uint8"
     result = np.dtype("int32" if of_bytes else "float32")
-    if dtype == "bfloat16" and not exchanged:  # A plan may ask for either type of result.
+    if dtype == "bfloat16" and order != "KOC":  # A plan may ask for either type of result.
         result, expected = x.dtype, expected.astype(x.dtype).astype(float)
     bias = [np.arange(features, dtype="float32") * 1001] if of_bytes else []
-    options: dict[str, Any] = {"g": g, "groups": groups, "dtype": result, "exchanged": exchanged}
-    operands = x, kernel.swapaxes(-1, -2) if exchanged else kernel, *bias
+    options: dict[str, Any] = {"g": g, "groups": groups, "dtype": result, "order": order}
+    operands = x, kernel.transpose(KernelForm(order).axes(g.rank)), *bias
     return _Case(functools.partial(onednn.convolution, **options), operands, expected + sum(bias))
 
 

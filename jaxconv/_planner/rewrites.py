@@ -8,12 +8,12 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays import padding
+from jaxconv._arrays import kernels, padding
 from jaxconv._arrays.blocks import Block
 from jaxconv._arrays.gather import gather_windows
-from jaxconv._arrays.gemm import mirrored_kernel
 from jaxconv._arrays.loops import branch, materialize
 from jaxconv._arrays.schedule import Counts, fit, wide_bytes, workspace
+from jaxconv._spec.kernel_form import USUAL
 from jaxconv._spec.problem import ROLES, Op, Task
 
 Compute = Callable[..., Array]
@@ -52,6 +52,30 @@ class Rewrite(abc.ABC):
     @property
     def copies(self) -> int:
         return sum(map(self.inner.nbytes, self.copied))
+
+
+class ReorderKernel(Rewrite):
+    """The kernel is copied into the usual form, or its gradient out of it."""
+
+    name = "kernel reordered"
+
+    @property
+    def inner(self) -> Task:
+        return self.outer.replace(kernel_form=USUAL)
+
+    @property
+    def counts(self) -> Counts:
+        return {"mirrored_weight": kernels.moved_weights(self.outer)}
+
+    @property
+    def copied(self) -> tuple[str, ...]:
+        return ("kernel",) if kernels.moved_weights(self.outer) else ()
+
+    def run(self, compute: Compute, *operands: Array) -> Array:
+        rank, form = self.outer.geometry.rank, self.outer.kernel_form
+        if self.outer.op is Op.KERNEL_GRAD:
+            return kernels.converted(compute(*operands), rank, USUAL, form)
+        return compute(operands[0], kernels.converted(operands[1], rank, form), *operands[2:])
 
 
 class Extend(Rewrite):
@@ -135,7 +159,6 @@ class Mirror(Rewrite):
     """At stride 1, the forward pass and the input gradient are each other's mirror image."""
 
     name = "mirrored"
-    copied = ("kernel",)
 
     @property
     def inner(self) -> Task:
@@ -143,10 +166,14 @@ class Mirror(Rewrite):
 
     @property
     def counts(self) -> Counts:
-        return {"mirrored_weight": self.outer.elements("kernel")}
+        return {"mirrored_weight": kernels.mirrored_weights(self.outer)}
+
+    @property
+    def copied(self) -> tuple[str, ...]:
+        return ("kernel",) if kernels.mirrored_weights(self.outer) else ()
 
     def run(self, compute: Compute, *operands: Array) -> Array:
-        return compute(operands[0], mirrored_kernel(operands[1], self.outer))
+        return compute(operands[0], kernels.mirrored(operands[1], self.outer))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +196,7 @@ class MirrorKernelGrad(Mirror):
         x, dy = operands
 
         def mirrored(x: Array) -> Array:
-            return mirrored_kernel(compute(dy, x), self.inner)
+            return kernels.mirrored(compute(dy, x), self.inner)
 
         def again() -> Array:
             direct = self.direct(x, dy)

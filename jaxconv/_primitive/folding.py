@@ -10,6 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxconv._arrays import kernels
+from jaxconv._spec.kernel_form import USUAL
 from jaxconv._spec.problem import Problem
 
 
@@ -31,14 +33,18 @@ def into_channels(
         return a.reshape(*a.shape[:axis], *sizes, *a.shape[a.ndim + axis + 1 :])
 
     axis, groups = place(role)
-    a = split(jnp.moveaxis(mapped, dims[index], 0), axis, (groups, width))
+    a, rank, form = jnp.moveaxis(mapped, dims[index], 0), p.geometry.rank, p.kernel_form
+    a = split(kernels.converted(a, rank, form) if role == "kernel" else a, axis, (groups, width))
     a = jnp.moveaxis(a, 0, axis - 1)
     a = lax.collapse(a, a.ndim + axis - 2, a.ndim + axis + 1)
-    wider = p.replace(**{side: count * getattr(p, side)})
+    wider = p.replace(kernel_form=USUAL, **{side: count * getattr(p, side)})
     result = bind(wider, *operands[:index], a, *operands[index + 1 :])
     axis, groups = place(p.result_role)
     result = split(result, axis, (groups, count, width))
     # The mapped axis stays next to the channels, so that with one group nothing is transposed.
     result = result.swapaxes(axis - 2, axis - 1)
     result = lax.collapse(result, result.ndim + axis - 1, result.ndim + axis + 1)
-    return result, result.ndim + axis - 1
+    place_of_mapped = result.ndim + axis - 1
+    if p.result_role == "kernel" and form != USUAL:
+        return kernels.converted(jnp.moveaxis(result, place_of_mapped, 0), rank, USUAL, form), 0
+    return result, place_of_mapped

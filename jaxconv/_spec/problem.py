@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.kernel_form import USUAL, KernelForm
 from jaxconv._spec.sizes import Shape, known
 from jaxconv._spec.target import Target
 
@@ -38,7 +39,7 @@ ROLES = {
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """One operation on channels-last arrays, with `channels` in `x` and `features` in `y`."""
+    """One operation on channels-last images, with `channels` in `x` and `features` in `y`."""
 
     op: Op
     geometry: Geometry
@@ -52,6 +53,7 @@ class Problem:
     workspace: int | None = None
     exact: bool = True
     custom_vjp: bool = False  # Whether its gradients come from `vjp_rules`. No plan reads this.
+    kernel_form: KernelForm = USUAL
     # Whether time, the first spatial axis, holds packed sequences. A last operand, "changes", then
     # marks the steps at which a segment starts. It is boolean, and has no gradient.
     packed: bool = False
@@ -93,11 +95,12 @@ class Problem:
         """The shape of an operand or a result, without lanes."""
         g = self.geometry
         grid = (*g.kernel, *g.out) if self.taps_first else (*g.out, *g.kernel)
+        kernel = (*g.kernel, self.group_channels, self.features)
         return {
             "x": (*batch, *g.size, self.channels),
             "y": (*batch, *g.out, self.features),
             "columns": (*batch, *grid, self.channels),
-            "kernel": (*g.kernel, self.group_channels, self.features),
+            "kernel": tuple(kernel[axis] for axis in self.kernel_form.axes(g.rank)),
             "changes": (*batch, g.size[0]),
         }[role]
 
@@ -124,10 +127,8 @@ class Problem:
     def mirrored(self) -> Self:
         """At stride 1, the same pass with `x` and `y` exchanged and the taps reversed."""
         op = {Op.FORWARD: Op.INPUT_GRAD, Op.INPUT_GRAD: Op.FORWARD}.get(self.op, self.op)
-        geometry = self.geometry.mirrored()
-        return self.replace(
-            op=op, geometry=geometry, channels=self.features, features=self.channels
-        )
+        p = self.replace(op=op, geometry=self.geometry.mirrored(), kernel_form=USUAL)
+        return p.replace(channels=self.features, features=self.channels)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

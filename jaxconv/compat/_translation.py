@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from jaxconv._ops.layout import Layout
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis, mirrored_padding, spans
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.kernel_form import USUAL, KernelForm
 from jaxconv._spec.problem import Op
 from jaxconv._spec.sizes import Shape, is_symbolic
 from jaxconv.compat._windows import Windows
@@ -37,12 +40,28 @@ class Call:
     numbers: lax.ConvDimensionNumbers
     batch_groups: int
     compute: Compute
+    flipped: bool = False  # Whether `rhs` is still to be reversed along its spatial axes.
 
 
 def has_symbolic_windows(lhs: Shape, rhs: Shape, numbers: lax.ConvDimensionNumbers) -> bool:
     """Whether `jax.export` leaves a size open that no pass can take for its batch."""
     (_, _, *spatial), (features, _, *taps) = numbers.lhs_spec, numbers.rhs_spec
     return any(map(is_symbolic, [*(lhs[i] for i in spatial), *(rhs[i] for i in (features, *taps))]))
+
+
+class _Kernel(NamedTuple):
+    array: Array
+    form: KernelForm
+
+
+def _as_stored(rhs: Array, call: Call, usual: Array) -> _Kernel:
+    """`rhs` if a `KernelForm` describes it, and otherwise its transpose `usual`."""
+    features, channels, *taps = call.numbers.rhs_spec
+    stored = tuple(map([*taps, channels, features].index, range(rhs.ndim)))
+    for order in map("".join, itertools.permutations("KCO")):
+        if taps and KernelForm(order).axes(len(taps)) == stored:
+            return _Kernel(rhs, KernelForm(order, call.flipped))
+    return _Kernel(usual, KernelForm(flipped=call.flipped))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -62,30 +81,33 @@ def convolve(lhs: Array, rhs: Array, call: Call) -> Array:
     if 0 in shape or 0 in x.shape:
         y = jnp.zeros(shape, dtype)
     else:
-        y = _by_a_pass(x, kernel, dataclasses.replace(call, windows=w, compute=summed))
+        call = dataclasses.replace(call, windows=w, compute=summed)
+        y = _by_a_pass(x, kernel, _as_stored(rhs, call, kernel), call)
     y = from_channels_last(y.astype(dtype).reshape(shape), numbers.out_spec)
     if jax.typeof(lhs).weak_type and jax.typeof(rhs).weak_type:
         return lax.convert_element_type_p.bind(y, new_dtype=dtype, weak_type=True, sharding=None)
     return y
 
 
-def _by_a_pass(x: Array, kernel: Array, call: Call) -> Array:
+def _by_a_pass(x: Array, kernel: Array, stored: _Kernel, call: Call) -> Array:
+    """`kernel` is a transpose of `stored` to `(*K, C, O)`. XLA drops whichever is not read."""
     w, compute = call.windows, call.compute
     out = w.out(x.shape[1:-1], kernel.shape[:-2])
     by_parts = dataclasses.replace(compute, groups=call.batch_groups)
-    if _is_kernel_grad(x.shape[0], call) and not w.inflates:
-        return _as_kernel_grad(x, kernel, w, out, by_parts)
     if _is_kernel_grad(x.shape[0], call):
+        kernel = jnp.flip(kernel, range(len(out))) if call.flipped else kernel
+        if not w.inflates:
+            return _as_kernel_grad(x, kernel, w, out, by_parts)
         return _as_transposed_kernel_grad(x, kernel, w, out, compute)
     if call.batch_groups > 1:  # Each part of the batch becomes a group of channels.
         parts = x.reshape(call.batch_groups, -1, *x.shape[1:])
         x, compute = lax.collapse(jnp.moveaxis(parts, 0, -2), -2), by_parts
     # A transposed convolution has no stride of its own, and wastes work on a huge kernel.
     if w.inflates and max(w.stride) == 1 and math.prod(kernel.shape[:-2]) <= math.prod(out):
-        return _as_input_grad(x, kernel, w, compute)
+        return _as_input_grad(x, kernel, stored, w, compute)
     fields = zip(x.shape[1:-1], kernel.shape, w.stride, w.rhs_dilation, w.padding, w.lhs_dilation)
     axes = [Axis(n, k, s, d, lo, hi, inflation=gap) for n, k, s, d, (lo, hi), gap in fields]
-    return _run(Op.FORWARD, axes, (x.shape[-1], kernel.shape[-1]), compute, x, kernel)
+    return _run(Op.FORWARD, axes, (x.shape[-1], kernel.shape[-1]), compute, x, *stored)
 
 
 def takes_channels(lhs: Shape, call: Call) -> bool:
@@ -104,10 +126,16 @@ def _is_kernel_grad(batch: int, call: Call) -> bool:
 
 
 def _run(
-    op: Op, axes: Sequence[Axis], channels: tuple[int, int], compute: Compute, *operands: Array
+    op: Op,
+    axes: Sequence[Axis],
+    channels: tuple[int, int],
+    compute: Compute,
+    a: Array,
+    b: Array,
+    form: KernelForm = USUAL,
 ) -> Array:
-    problem = pass_problem(op, Geometry(tuple(axes)).check(), *channels, operands, compute)
-    return run_pass(problem, Layout(False, len(axes)), *operands)
+    problem = pass_problem(op, Geometry(tuple(axes)).check(), *channels, (a, b), compute)
+    return run_pass(problem.replace(kernel_form=form), Layout(False, len(axes)), a, b)
 
 
 def _check_operands(x: Array, kernel: Array, groups: int, batch_groups: int) -> None:
@@ -130,14 +158,17 @@ def _check_operands(x: Array, kernel: Array, groups: int, batch_groups: int) -> 
         )
 
 
-def _as_input_grad(x: Array, kernel: Array, w: Windows, compute: Compute) -> Array:
+def _as_input_grad(x: Array, kernel: Array, stored: _Kernel, w: Windows, compute: Compute) -> Array:
     """Convolving a dilated input is a transposed convolution by the flipped kernel."""
     size, channels = kernel.shape[:-2], (kernel.shape[-1], x.shape[-1])
-    kernel = jnp.flip(kernel, range(len(size))).reshape(*kernel.shape[:-1], compute.groups, -1)
-    kernel = lax.collapse(kernel.swapaxes(-1, -3), -2)
+    array, form = stored.array, stored.form.exchanged()
+    if compute.groups > 1:
+        by_group = kernel.reshape(*kernel.shape[:-1], compute.groups, -1)
+        array, form = lax.collapse(by_group.swapaxes(-1, -3), -2), USUAL
+    form = form._replace(flipped=not stored.form.flipped)
     low, high = zip(*map(mirrored_padding, spans(size, w.rhs_dilation), w.padding))
     axes = map(Axis, w.out(x.shape[1:-1], size), size, w.lhs_dilation, w.rhs_dilation, low, high)
-    return _run(Op.INPUT_GRAD, list(axes), channels, compute, x, kernel)
+    return _run(Op.INPUT_GRAD, list(axes), channels, compute, x, array, form)
 
 
 def _correlation(x: Array, dy: Array, axes: Iterable[Axis], compute: Compute) -> Array:

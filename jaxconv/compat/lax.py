@@ -19,14 +19,14 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import Compute, Planning, as_array, converted
-from jaxconv._ops.options import choice, integer, padding_pairs, per_axis
+from jaxconv._ops.arguments import Planning, converted
+from jaxconv._ops.options import choice, padding_pairs, per_axis
 from jaxconv._ops.patches import im2col
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import mirrored_padding, spans
 from jaxconv._spec.geometry import channels_last_numbers
-from jaxconv._spec.sizes import Shape, is_symbolic
-from jaxconv.compat import _translation
+from jaxconv._spec.sizes import is_symbolic
+from jaxconv.compat._general import general, parse_numbers, spatial
 from jaxconv.compat._windows import Windows, listed
 
 __all__ = [
@@ -61,24 +61,10 @@ def conv_general_dilated(
     exact: bool = True,
 ) -> Array:
     """`jax.lax.conv_general_dilated`. Flax's `Conv` layers take it as `conv_general_dilated=`."""
-    lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
-    numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
-    counts = {"feature_group_count": feature_group_count, "batch_group_count": batch_group_count}
-    groups, batch_groups = (integer(name, count, 1) for name, count in counts.items())
-    planning = Planning.parse(algorithm, workspace, exact)
-    compute = Compute(groups, _precision(precision), preferred_element_type, planning)
-    window = (window_strides, listed(padding), lhs_dilation, rhs_dilation)
-    if not _translation.has_symbolic_windows(lhs.shape, rhs.shape, numbers):
-        size, kernel = _spatial(lhs.shape, numbers.lhs_spec), _spatial(rhs.shape, numbers.rhs_spec)
-        call = _translation.Call(
-            Windows.parse(size, kernel, *window), numbers, batch_groups, compute
-        )
-        if _translation.takes_channels(lhs.shape, call):
-            result = _translation.convolve(lhs, rhs, call)
-            return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
-    # A plan needs the sizes that `jax.export` has left open.
+    window = (window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers)
+    groups = (feature_group_count, batch_group_count)
     types = (precision, preferred_element_type, out_sharding)
-    return jax.lax.conv_general_dilated(lhs, rhs, *window, numbers, groups, batch_groups, *types)
+    return general(lhs, rhs, *window, *groups, *types, Planning.parse(algorithm, workspace, exact))
 
 
 def conv(
@@ -155,11 +141,11 @@ def conv_transpose(
     rank = lhs.ndim - 2
     if dimension_numbers is None:
         dimension_numbers = channels_last_numbers(rank)
-    numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
+    numbers = parse_numbers(lhs.shape, rhs.shape, dimension_numbers)
     strides, padding, rhs_dilation = map(listed, (strides, padding, rhs_dilation))
     strides = per_axis("strides", strides, rank, 1)
     dilation = per_axis("rhs_dilation", 1 if rhs_dilation is None else rhs_dilation, rank, 1)
-    extents = spans(_spatial(rhs.shape, numbers.rhs_spec), dilation)
+    extents = spans(spatial(rhs.shape, numbers.rhs_spec), dilation)
     if isinstance(padding, str):
         # lax knows two names, in capitals. At stride 1 any other has the forward meaning.
         if padding in ("SAME", "VALID") or use_consistent_padding or max(strides, default=1) > 1:
@@ -168,21 +154,12 @@ def conv_transpose(
     elif use_consistent_padding:
         padding = list(map(mirrored_padding, extents, padding_pairs(padding, rank)))
     if transpose_kernel:
-        rhs = jnp.flip(as_array("rhs", rhs), numbers.rhs_spec[2:]).swapaxes(*numbers.rhs_spec[:2])
-    return conv_general_dilated(
-        lhs,
-        rhs,
-        (1,) * rank,
-        padding,
-        strides,
-        dilation,
-        numbers,
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        algorithm=algorithm,
-        workspace=workspace,
-        exact=exact,
-    )
+        features, channels, *taps = numbers.rhs_spec
+        numbers = numbers._replace(rhs_spec=(channels, features, *taps))
+    window = ((1,) * rank, padding, strides, dilation, numbers)
+    types = (precision, preferred_element_type, None)
+    planning = Planning.parse(algorithm, workspace, exact)
+    return general(lhs, rhs, *window, 1, 1, *types, planning, flipped=bool(transpose_kernel))
 
 
 def conv_general_dilated_patches(
@@ -206,7 +183,7 @@ def conv_general_dilated_patches(
     """
     Planning.parse(algorithm, workspace, exact)
     x, stored = converted("lhs", lhs), per_axis("filter_shape", filter_shape, len(filter_shape), 1)
-    numbers = _numbers(x.shape, (1, 1, *stored), dimension_numbers)
+    numbers = parse_numbers(x.shape, (1, 1, *stored), dimension_numbers)
     if any(is_symbolic(x.shape[axis]) for axis in numbers.lhs_spec[2:]):
         window = (window_strides, padding, lhs_dilation, rhs_dilation, numbers)
         return jax.lax.conv_general_dilated_patches(
@@ -263,7 +240,7 @@ def conv_general_dilated_local(
     As in lax, all patches are held at once, so `algorithm`, `workspace` and `exact` have no effect.
     """
     lhs, rhs = converted("lhs", lhs), converted("rhs", rhs)
-    numbers = _numbers(lhs.shape, rhs.shape, dimension_numbers)
+    numbers = parse_numbers(lhs.shape, rhs.shape, dimension_numbers)
     window = (window_strides, padding, lhs_dilation, rhs_dilation, numbers)
     patches = conv_general_dilated_patches(
         lhs, filter_shape, *window, algorithm=algorithm, workspace=workspace, exact=exact
@@ -278,24 +255,6 @@ def conv_general_dilated_local(
         precision = jax.lax.Precision.HIGHEST  # An algorithm would round integers too.
     result = jnp.einsum("nk...,ok...->no...", patches, weights, precision=precision)
     return jnp.moveaxis(result, range(result.ndim), numbers.out_spec)
-
-
-def _precision(precision: PrecisionLike) -> PrecisionLike:
-    """lax's convolution ignores a dot algorithm."""
-    precision = dtypes.precision(precision)
-    return jax.lax.Precision.DEFAULT if dtypes.is_dot_algorithm(precision) else precision
-
-
-def _numbers(lhs: Shape, rhs: Shape, numbers: _Numbers) -> jax.lax.ConvDimensionNumbers:
-    """Hashable dimension numbers."""
-    if len(lhs) != len(rhs):
-        raise ValueError(f"lhs and rhs must have one rank, got shapes {lhs} and {rhs}.")
-    specs = jax.lax.conv_dimension_numbers(lhs, rhs, numbers)
-    return jax.lax.ConvDimensionNumbers(*(tuple(map(int, spec)) for spec in specs))
-
-
-def _spatial(shape: Shape, spec: Sequence[int]) -> Shape:
-    return tuple(shape[axis] for axis in spec[2:])
 
 
 def _named_transposed_padding(name: str, span: int, stride: int) -> tuple[int, int]:

@@ -354,7 +354,7 @@ def test_options_are_passed_on_and_checked(operands):
 
 
 def test_an_inner_program_is_rewritten_once_so_that_it_compiles_once(operands):
-    swapped = swap(NESTED["jit"])
+    swapped = swap(jax.jit(NESTED["scan"]))
     first, second = (jax.make_jaxpr(lambda *a: swapped(*a))(*operands).eqns[-1] for _ in range(2))
     assert first.params["jaxpr"] is second.params["jaxpr"]
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxconv._arrays import kernels
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import gather_windows
-from jaxconv._arrays.gemm import mirrored_kernel
 from jaxconv._arrays.loops import interleave, materialize, read, sum_terms, write
 from jaxconv._arrays.schedule import Counts, Schedule, fit, positions_in, workspace
 from jaxconv._arrays.workarounds import fft_gathers_batch
@@ -48,7 +48,7 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     """dx = F^-1(F(frames(dy with holes)) @ F*(W reversed).T)"""
-    return forward(dy, mirrored_kernel(kernel, p), p, blocks)
+    return forward(dy, kernels.mirrored(kernel, p), p, blocks)
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._arrays import onednn
+from jaxconv._arrays import kernels, onednn
 from jaxconv._arrays.schedule import Counts
 from jaxconv._lowerings.onednn import eight_bits
 from jaxconv._spec import dtypes
@@ -39,13 +39,13 @@ def _result_type(p: Task) -> np.dtype:
     return BFLOAT16 if p.dtype == multiplied_type(p) == BFLOAT16 else p.accumulator
 
 
-def convolve(x: Array, kernel: Array, p: Task, exchanged: bool = False) -> Array:
-    """The forward pass. An `exchanged` kernel has its features before its channels."""
+def convolve(x: Array, kernel: Array, p: Task) -> Array:
+    g, form = p.geometry, p.kernel_form
     if takes_bytes(p):
-        return eight_bits.convolve(x, kernel.swapaxes(-1, -2) if exchanged else kernel, p.geometry)
+        return eight_bits.convolve(x, kernels.converted(kernel, g.rank, form), g)
     x, kernel = (a.astype(multiplied_type(p)) for a in (x, kernel))
     return onednn.convolution(
-        x, kernel, g=p.geometry, groups=p.groups, dtype=_result_type(p), exchanged=exchanged
+        x, kernel, g=g, groups=p.groups, dtype=_result_type(p), order=form.order
     )
 
 

@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxconv._arrays import kernels
 from jaxconv._arrays.blocks import Blocks
 from jaxconv._arrays.gather import take_rows
-from jaxconv._arrays.gemm import mirrored_kernel
 from jaxconv._arrays.loops import interleave
 from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._lowerings.onednn import forward
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.kernel_form import USUAL, KernelForm
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import Shape, ceil_div
 
@@ -44,7 +45,7 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         shape = (p.batch, *counts, *(len(run.taps) for run in box), p.channels)
         if not (call := _call(box, p)):
             return jnp.zeros(shape, p.dtype)
-        part = forward.convolve(dy, _weights(kernel, box, p), call, exchanged=p.groups == 1)
+        part = forward.convolve(dy, _weights(kernel, box, p), call)
         return part.astype(p.dtype).reshape(shape)
 
     order = interleave(range(g.rank + 1), range(g.rank + 1, 2 * g.rank + 1))
@@ -89,7 +90,9 @@ def _call(box: tuple[_Run, ...], p: Task) -> Task | None:
     if len(axes) < len(box):
         return None
     features = p.channels * math.prod(len(run.taps) for run in box)
-    return p.replace(op=Op.FORWARD, geometry=Geometry(axes), channels=p.features, features=features)
+    form = KernelForm(p.kernel_form.order).exchanged() if p.groups == 1 else USUAL
+    p = p.replace(op=Op.FORWARD, geometry=Geometry(axes), kernel_form=form, channels=p.features)
+    return p.replace(features=features)
 
 
 def calls(p: Task) -> list[Task]:
@@ -103,14 +106,23 @@ def parts(p: Task) -> int:
 
 def _weights(kernel: Array, box: tuple[_Run, ...], p: Task) -> Array:
     """One call's kernel. With one group, oneDNN exchanges its channels and features as it packs."""
-    g, index = p.geometry, np.zeros((), np.int32)
+    g, form, index = p.geometry, p.kernel_form, np.zeros((), np.int32)
+    if form.order[0] != "K":  # The stride is 1, so the call takes every tap.
+        return kernels.converted(kernel, g.rank, form, form._replace(flipped=True))
     if p.groups > 1:
-        kernel = jnp.flip(mirrored_kernel(kernel, p), range(g.rank))
+        kernel, form = kernels.mirrored(kernel, p), KernelForm(flipped=True)
     for axis, (run, taps) in enumerate(zip(box, g.kernel)):
         others = tuple(i for i in range(2 * g.rank) if i % g.rank != axis)
         index = index * taps + np.expand_dims(np.array(run.taps, np.int32).T, others)
+    index = g.taps - 1 - index if form.flipped else index
     rows = take_rows(as_bits(kernel).reshape(g.taps, -1), jnp.asarray(index))
-    return from_bits(rows, kernel.dtype).reshape(*index.shape[: g.rank], -1, kernel.shape[-1])
+    rows = from_bits(rows, kernel.dtype).reshape(*index.shape[: g.rank], -1, *kernel.shape[-2:])
+    # The phases join the channels.
+    return (
+        lax.collapse(rows.swapaxes(-3, -2), -2)
+        if form.order == "KOC"
+        else lax.collapse(rows, -3, -1)
+    )
 
 
 def _moves(p: Task) -> int:

@@ -51,6 +51,15 @@ def _available(p: Task) -> bool:
     )
 
 
+def _reads_kernel(p: Task) -> bool:
+    """oneDNN takes the axes in any order, but flips none. An input gradient picks its taps."""
+    if p.op is Op.KERNEL_GRAD or p.groups > 1 or forward.takes_bytes(p):
+        return False
+    if p.op is Op.FORWARD:
+        return not p.kernel_form.flipped
+    return p.kernel_form.order[0] == "K" or p.geometry.unit_stride
+
+
 def _call(p: Task) -> str:
     return kernel_grad.call(p) if p.op is Op.KERNEL_GRAD else forward.multiplied_type(p).name
 
@@ -74,4 +83,5 @@ LOWERING = Lowering(
     _worth_trying,
     available=_available,
     onednn_call=_call,
+    reads_kernel=_reads_kernel,
 )

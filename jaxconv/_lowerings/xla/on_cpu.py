@@ -1,5 +1,6 @@
 """Which implementation XLA picks for a convolution on a CPU, and the work that each does."""
 
+from jaxconv._arrays.kernels import mirrored_weights
 from jaxconv._arrays.loops import VECTOR
 from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._spec import dtypes
@@ -46,12 +47,12 @@ def counts(p: Task, _: Schedule) -> Counts:
         return _of_library("xla_kernel_grad", p, *sizes)
     if p.op is Op.INPUT_GRAD and not g.unit_stride:  # It multiplies the holes of the stride too.
         return {
-            "mirrored_weight": p.elements("kernel"),
+            "mirrored_weight": mirrored_weights(p),
             "xla_strided_product": p.windows * p.elements("kernel"),
             "xla_strided_element": p.elements("columns"),
             "xla_strided_tap": p.known_batch * g.pixels * g.taps,
         }
-    mirroring = {"mirrored_weight": p.elements("kernel") * (p.op is Op.INPUT_GRAD)}
+    mirroring = {"mirrored_weight": mirrored_weights(p) * (p.op is Op.INPUT_GRAD)}
     p = p.mirrored() if p.op is Op.INPUT_GRAD else p
     g, sizes = p.geometry, (p.windows, g.taps, p.group_channels)
     if not _takes_ynn(p):

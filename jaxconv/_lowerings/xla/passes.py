@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxconv._arrays import kernels
 from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.gemm import can_win, gemm_type, mirrored_kernel
+from jaxconv._arrays.gemm import can_win, gemm_type
 from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._arrays.schedule import Schedule, padded_bytes
 from jaxconv._arrays.workarounds import apart_from_convolution
@@ -20,6 +21,7 @@ from jaxconv._lowerings.xla import on_cpu
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import mirrored_padding
 from jaxconv._spec.geometry import channels_last_numbers
+from jaxconv._spec.kernel_form import KernelForm
 from jaxconv._spec.problem import ROLES, Op, Task
 
 Pairs = list[tuple[int, int]]
@@ -34,13 +36,15 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     g, (before, padding) = p.geometry, _padding(p)
-    numbers = channels_last_numbers(g.rank)
+    numbers, form = channels_last_numbers(g.rank), p.kernel_form
     if not p.target.is_cpu:
+        kernel = kernels.converted(kernel, g.rank, form, KernelForm(flipped=form.flipped))
         by_group = kernel.astype(_types(p)[0]).reshape(*kernel.shape[:-1], p.groups, -1)
-        kernel = lax.rev(lax.collapse(by_group.swapaxes(-2, -3), -3, -1), range(g.rank))
+        kernel = lax.collapse(by_group.swapaxes(-2, -3), -3, -1)
+        kernel = kernel if form.flipped else lax.rev(kernel, range(g.rank))
         numbers = numbers._replace(rhs_spec=_exchanged(numbers.rhs_spec))
     else:
-        kernel = mirrored_kernel(kernel, p)
+        kernel = kernels.mirrored(kernel, p)
     padding = list(map(mirrored_padding, g.span, padding))
     window = (g.inflation, padding, _stride(p), g.dilation, numbers)
     dy, kernel = _shielded(dy, kernel, p)
@@ -142,7 +146,9 @@ def _schedule(p: Task) -> Schedule:
     transposed = p.op is Op.KERNEL_GRAD and p.target.is_cpu
     copied = [role for role in ROLES[p.op] if transposed or whole[role] != p.nbytes(role)]
     padded = any(map(any, _padding(p)[0])) * (padded_bytes(p) or p.nbytes("x"))
-    return Schedule.at_once(p, sum(whole[role] for role in copied) + padded)
+    mirrored = (p.op is Op.INPUT_GRAD and p.target.is_cpu) * kernels.mirrored_weights(p)
+    copies = sum(whole[role] for role in copied) + padded + mirrored * operand.itemsize
+    return Schedule.at_once(p, copies)
 
 
 def _one_group_at_a_time(p: Task) -> bool:
@@ -171,6 +177,7 @@ LOWERING = Lowering(
     _worth_trying,
     available=_available,
     partitioned_by_xla=True,
+    reads_kernel=lambda p: p.op is Op.INPUT_GRAD,
     drops_taps=lambda p: p.target.is_cpu,
     one_group_at_a_time=_one_group_at_a_time,
 )

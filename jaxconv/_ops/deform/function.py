@@ -97,7 +97,7 @@ def _convolve(p: Problem, axes: Layout, offset_groups: int, *given: Any) -> Arra
     arrays = [axes.inward(role, a) for role, a in roles if a is not None]
     batch = p.batch_shape(arrays[0].shape)
     if 0 in (*arrays[0].shape, *arrays[1].shape):
-        return axes.outward("y", jnp.zeros(p.shape("y", batch), p.dtype))
+        return axes.outward(jnp.zeros(p.shape("y", batch), p.dtype))
     x, kernel, *shifts = arrays
     # Large arrays of integers stay as they are, and are converted a slice at a time.
     x = x.astype(p.operand_dtype) if dtypes.kind(x.dtype) >= dtypes.FLOAT else x
@@ -114,4 +114,4 @@ def _convolve(p: Problem, axes: Layout, offset_groups: int, *given: Any) -> Arra
         vjp=layer.vjp if p.custom_vjp else None,
         like=p,
     )
-    return axes.outward("y", windowed.run(f, len(batch), *operands)[0])
+    return axes.outward(windowed.run(f, len(batch), *operands)[0])

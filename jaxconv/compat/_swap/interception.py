@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.extend import core, linear_util, source_info_util
 
+from jaxconv.compat._swap import views
 from jaxconv.compat._swap.replacement import TARGETS, Replacer, Site
 from jaxconv.compat._swap.trace import intercepting, wrap
 
@@ -33,15 +34,32 @@ class Interceptor:
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(*args, **kwargs)`, intercepted."""
-        with intercepting(self._bind, self.call, expand=self.exhaustive):
+        if self._keeps_views:
+            return views.Views(self._bind).call(fn, *args, **kwargs)
+        with intercepting(self._bind, self._bind_call, expand=self.exhaustive):
             return fn(*args, **kwargs)
 
-    def _bind(self, primitive: core.Primitive, args: Any, params: dict[str, Any]) -> Any:
-        site = Site(primitive, list(map(jax.typeof, args)), params, source_info_util.current())
+    @property
+    def _keeps_views(self) -> bool:
+        """A report shows the layers as the user wrote them."""
+        return not self.exhaustive and self.barrier is None
+
+    def _bind(
+        self, primitive: core.Primitive, args: Any, params: dict[str, Any], flipped: bool = False
+    ) -> Any:
+        types = list(map(jax.typeof, args))
+        site = Site(primitive, types, params, source_info_util.current(), flipped)
         if primitive not in TARGETS:
             return primitive.bind(*args, **self._params(primitive, site))
-        ours = self._replacement(site)
-        return primitive.bind(*args, **params) if ours is None else ours(*args)
+        if ours := self._replacement(site):
+            return ours(*args)
+        if flipped:
+            args = (args[0], jax.lax.rev(args[1], params["dimension_numbers"].rhs_spec[2:]))
+        return primitive.bind(*args, **params)
+
+    def _bind_call(self, primitive: core.Primitive, functions: Any, args: Any, params: Any) -> Any:
+        subfuns = tuple(wrap(self.call, fn) for fn in functions)
+        return primitive.bind(*args, subfuns=subfuns, **params)
 
     def _replacement(self, site: Site) -> Callable[..., Any] | None:
         if self.barrier is None:
@@ -106,8 +124,28 @@ class Interceptor:
         if not isinstance(jaxpr, core.Jaxpr):
             inner = self._rewrite(jaxpr.jaxpr)
             return None if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
+        if self._keeps_views and views.gains(jaxpr):
+            return self._traced_again(jaxpr)
         eqns = list(map(self._equation, jaxpr.eqns))
         return None if _identical(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
+
+    def _traced_again(self, jaxpr: Any) -> Any:
+        """The jaxpr of an intercepted run of `jaxpr`. Views last from one equation to the next."""
+        count, inputs = len(jaxpr.constvars), [*jaxpr.constvars, *jaxpr.invars]
+
+        @jax.jit  # It keeps any constants inside.
+        def jaxconv_program(*arrays: Any) -> Any:
+            return self.call(jax.core.eval_jaxpr, jaxpr, arrays[:count], *arrays[count:])
+
+        with jax.disable_jit(False):
+            new = jax.make_jaxpr(jaxconv_program)(*(v.aval for v in inputs)).jaxpr
+        originals = dict(zip(map(id, new.invars), inputs))
+
+        def renamed(variables: Any) -> list[Any]:
+            return [originals.get(id(v), v) for v in variables]
+
+        eqns = [eqn.replace(invars=renamed(eqn.invars)) for eqn in new.eqns]
+        return jaxpr.replace(eqns=eqns, outvars=renamed(new.outvars))
 
     def _equation(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack

@@ -16,8 +16,8 @@ from jax.extend import core, source_info_util
 
 from jaxconv._ops.arguments import Planning
 from jaxconv._spec import dtypes
+from jaxconv.compat._general import general
 from jaxconv.compat._swap import pooling
-from jaxconv.compat.lax import conv_general_dilated
 
 TARGETS = {lax.conv_general_dilated_p, *pooling.NAMES}
 
@@ -32,6 +32,7 @@ class Site(NamedTuple):
     types: list[Any]
     params: dict[str, Any]
     source: source_info_util.SourceInfo
+    flipped: bool = False  # Whether a convolution's kernel is still to be reversed.
 
     @property
     def operands(self) -> str:
@@ -75,7 +76,7 @@ class Replacer:
 
     def _convolution(self, site: Site) -> Callable[..., Array] | None:
         result, _ = lax.conv_general_dilated_p.abstract_eval(*site.types, **site.params)
-        options = site.params | vars(self.planning)
+        options = site.params | {"planning": self.planning, "flipped": site.flipped}
         options["out_sharding"] = result.sharding if result.sharding.mesh.explicit_axes else None
         # lax already resolved the precision, so None must not pick up a later default.
         options["precision"] = options["precision"] or lax.Precision.DEFAULT
@@ -111,4 +112,4 @@ def _reason(error: Exception) -> str:
 
 @functools.partial(jax.jit, static_argnums=0)
 def jaxconv_convolution(options: tuple[tuple[str, Any], ...], lhs: Array, rhs: Array) -> Array:
-    return conv_general_dilated(lhs, rhs, **dict(options))
+    return general(lhs, rhs, **dict(options))

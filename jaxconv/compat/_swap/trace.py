@@ -16,18 +16,18 @@ Callback = Callable[..., Any]
 
 
 @contextlib.contextmanager
-def intercepting(bind: Callback, call: Callback, expand: bool) -> Iterator[None]:
+def intercepting(bind: Callback, bind_call: Callback, expand: bool = False) -> Iterator[None]:
     """Within this context, `bind(primitive, args, params)` runs each operation.
 
     Args:
         bind: It runs under the enclosing trace.
-        call: `call(fn, *args)` runs each Python function that a primitive takes, such as a custom
-            derivative rule, whenever JAX needs it.
+        bind_call: `bind_call(primitive, functions, args, params)` takes its place for a primitive
+            that takes Python functions, such as custom derivative rules.
         expand: Whether to replace the primitives of `jax.experimental.hijax` by their bodies.
     """
     with (
         core.take_current_trace() as parent,
-        core.set_current_trace(_Trace(parent, bind, call, expand)),
+        core.set_current_trace(_Trace(parent, bind, bind_call, expand)),
     ):
         yield
 
@@ -51,9 +51,9 @@ class _Around:
 
 
 class _Trace(jax.core.Trace):
-    def __init__(self, parent_trace: Any, bind: Callback, call: Callback, expand: bool) -> None:
+    def __init__(self, parent: Any, bind: Callback, bind_call: Callback, expand: bool) -> None:
         super().__init__()
-        self.parent_trace, self.bind, self.call = parent_trace, bind, call
+        self.parent_trace, self.bind, self.bind_call = parent, bind, bind_call
         self.requires_low = expand
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
@@ -62,9 +62,8 @@ class _Trace(jax.core.Trace):
 
     def _process_functions(self, primitive: Any, /, *operands: Any, **params: Any) -> Any:
         *functions, args = operands
-        subfuns = tuple(wrap(self.call, fn) for fn in functions)
         with core.set_current_trace(self.parent_trace):
-            return primitive.bind(*args, subfuns=subfuns, **params)
+            return self.bind_call(primitive, functions, args, params)
 
     process_call = process_shard_map = _process_functions
     process_custom_jvp_call = process_custom_vjp_call = _process_functions
