@@ -7,8 +7,8 @@ import numpy as np
 from jax import lax
 
 import jaxconv
+from jaxconv.compat import image, signal
 from jaxconv.compat import lax as compat_lax
-from jaxconv.compat import signal
 from jaxconv.compat import torch as compat_torch
 from tests.helpers import cpu_mesh
 
@@ -51,4 +51,21 @@ FUNCTIONS = {
     "compat.lax": (P(compat_lax.conv, window_strides=(1,), padding="SAME"), FIRST),
     "compat.signal": (signal.convolve, [(3,), (6,)]),
     "compat.torch": (compat_torch.conv1d, FIRST),
+    "compat.image": (lambda x, scale: image.resize(x * scale, (2, 9, 2), "cubic"), [X, (3,)]),
+    "compat.torch.interpolate": (
+        lambda x, scale: compat_torch.interpolate(x * scale, 5, mode="linear"),
+        [X, (3,)],
+    ),
+    "compat.torch.adaptive_avg_pool": (
+        lambda x, scale: compat_torch.adaptive_avg_pool2d(x * scale, (4, 2)),
+        [X, (3,)],
+    ),
+    "compat.torch.adaptive_max_pool": (
+        lambda x, scale: compat_torch.adaptive_max_pool2d(x * scale, (4, 2), True)[0],
+        [X, (3,)],
+    ),
+    "compat.torch.max_unpool": (
+        lambda x, scale: compat_torch.max_unpool1d(x * scale, np.arange(36).reshape(X) % 5 // 2, 2),
+        [X, (3,)],
+    ),
 }

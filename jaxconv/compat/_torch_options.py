@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from jaxconv._ops.options import per_axis
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec.sizes import Shape, is_symbolic
 
 Ints = int | Sequence[int]
 
@@ -30,7 +30,16 @@ def check_ndim(name: str, a: Array, *allowed: int) -> None:
         raise ValueError(f"{name} must have {' or '.join(map(str, allowed))} axes, got {a.shape}.")
 
 
-def named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
+def spatial_size(input: Array, rank: int) -> Shape:
+    size = input.shape[-rank:]
+    if any(map(is_symbolic, size)):
+        raise TypeError(f"only batch and channel axes may be symbolic, got {input.shape}.")
+    if 0 in size:
+        raise ValueError(f"input must have no empty spatial axis, got {input.shape}.")
+    return size
+
+
+def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`torch.nn.functional.{name}`. {function.__doc__}"
     return function

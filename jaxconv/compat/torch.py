@@ -1,4 +1,4 @@
-"""The convolutions and pools of `torch.nn.functional`, on JAX arrays. PyTorch is not needed.
+"""The convolutions, pools and resizing of `torch.nn.functional`, on JAX arrays, without PyTorch.
 
 >>> import jax.numpy as jnp
 >>> from jaxconv.compat import torch as F
@@ -8,7 +8,7 @@
 Weights are used exactly as PyTorch stores them. Every JAX transformation works, forward mode
 included. Bad arguments raise `ValueError` or `TypeError` where PyTorch raises `RuntimeError`.
 `algorithm`, `workspace` and `exact` are those of `jaxconv.conv`. They have no effect on `unfold`
-and `fold`, which multiply nothing, and the pools do not take them.
+and `fold`, which multiply nothing, and the pools and `interpolate` do not take them.
 """
 
 import math
@@ -24,17 +24,33 @@ from jaxconv._ops.options import Window, choice
 from jaxconv._ops.patches import col2im, im2col
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import spans
+from jaxconv.compat._torch_interpolate import interpolate
 from jaxconv.compat._torch_options import Ints, check_ndim, ints, named, window_options
 from jaxconv.compat._torch_pools import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
     max_pool1d,
     max_pool2d,
     max_pool3d,
+    max_unpool1d,
+    max_unpool2d,
+    max_unpool3d,
 )
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -45,9 +61,13 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "fold",
+    "interpolate",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "unfold",
 ]
 

@@ -162,9 +162,8 @@ def test_equinox_layers_under_vmap(operands):
     net, state = eqx.nn.make_with_state(eqx.nn.Sequential)(layers)
 
     def loss(x):
-        return jnp.sin(
-            jax.vmap(lambda x: net(x, jax.tree.map(lambda a: a, state))[0], axis_name="batch")(x)
-        ).sum()
+        y, _ = jax.vmap(net, (0, None), (0, None), "batch")(x, state)
+        return jnp.sin(y).sum()
 
     assert transposed_images(jax.grad(swap(loss)), operands[0]) == 2  # The input and its gradient.
     assert_close(*(jax.jit(jax.grad(f))(operands[0]) for f in (swap(loss), loss)), 1e-4)

@@ -163,5 +163,3 @@ def test_ceil_mode_keeps_a_window_larger_than_the_input():
         ours.max_pool1d(x, 4)
     with pytest.raises(ValueError, match="at most half of kernel_size"):
         ours.max_pool1d(x, 3, padding=2)
-    with pytest.raises(ValueError, match="return_indices"):
-        ours.max_pool1d(x, 3, return_indices=True)

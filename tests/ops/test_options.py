@@ -1,6 +1,7 @@
 """What the options accept and refuse."""
 
 import functools
+import inspect
 import re
 from importlib import metadata
 
@@ -209,7 +210,7 @@ def test_a_common_mistake_names_the_call_that_works(call, way_out):
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "swap"])
 def test_integers_that_jax_would_narrow_are_refused(name):
     f, shapes = FUNCTIONS[name]
-    if name in ("max_pool", "avg_pool", "im2col", "col2im"):
+    if "scale" in inspect.signature(f).parameters:
         shapes = shapes[:1]
         f = functools.partial(f, scale=1)
     for i in range(len(shapes)):

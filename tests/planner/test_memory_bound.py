@@ -10,8 +10,8 @@ import pytest
 
 import jaxconv
 from benchmarks import contenders, odd
+from jaxconv.compat import image, signal
 from jaxconv.compat import lax as compat_lax
-from jaxconv.compat import signal
 from jaxconv.compat import torch as compat_torch
 from tests import reference
 from tests.cases import MODES, pick
@@ -99,7 +99,7 @@ def large_call(name, dtype, rng):
         "mesh": cpu_mesh({"a": 2}, jax.sharding.AxisType.Auto),
         "spec": jax.P(None, "a"),
     }
-    first = [(n, c, h, w), (o, c, k, k)]
+    first, resizing = [(n, c, h, w), (o, c, k, k)], "bicubic" if "float" in dtype else "nearest"
     f, *shapes = {
         "conv": (P(jaxconv.conv, **window), x, kernel),
         "conv_transpose": (P(jaxconv.conv_transpose, **window), y, kernel),
@@ -133,6 +133,23 @@ def large_call(name, dtype, rng):
         "compat.lax": (P(compat_lax.conv, window_strides=(s, s), padding="SAME"), *first),
         "compat.torch": (P(compat_torch.conv2d, stride=s), *first),
         "compat.signal": (P(signal.convolve, method="direct"), (n * h, w * c), (k, k)),
+        "compat.image": (P(image.resize, shape=(n, h * k // 4, w // s, c), method="cubic"), x),
+        "compat.torch.interpolate": (
+            P(compat_torch.interpolate, scale_factor=k / 4, mode=resizing),
+            first[0],
+        ),
+        "compat.torch.adaptive_avg_pool": (
+            P(compat_torch.adaptive_avg_pool2d, output_size=(h // k + 1, w // s - 1)),
+            first[0],
+        ),
+        "compat.torch.adaptive_max_pool": (
+            P(compat_torch.adaptive_max_pool2d, output_size=(h // k + 1, w // s - 1)),
+            first[0],
+        ),
+        "compat.torch.max_unpool": (
+            lambda x: compat_torch.max_unpool2d(x, (x > 0).astype("int32"), 2),
+            first[0],
+        ),
     }[name]
     return f, [shaped(*shape, dtype=dtype) for shape in shapes]
 

@@ -62,7 +62,7 @@ def test_jet(rng, x64, name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "max_pool"])
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if "max_pool" not in name])
 def test_transposes_and_solvers(rng, x64, name):
     f, shapes = FUNCTIONS[name]
     operands = draw(rng, shapes)

@@ -44,7 +44,9 @@ def takes(name, dtype):
         return dtype == "int8"
     if name == "deform_conv":  # Its offsets are real, and it converts integers to float32.
         return "float" in dtype
-    return name != "max_pool" or dtype != "complex64"
+    if name == "compat.torch.interpolate":
+        return "int" not in dtype
+    return "max_pool" not in name or dtype != "complex64"
 
 
 def values(rng, shape, dtype):

@@ -101,11 +101,15 @@ def _place(x: Any, kernel_size: Any, stride: Any, *rest: Any) -> tuple[Geometry,
     return window.over(size), axes
 
 
+def require_order(dtype: np.dtype) -> None:
+    if dtypes.kind(dtype) == dtypes.COMPLEX:
+        raise TypeError(f"max_pool needs real values, since {dtype} has no order.")
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @autodiff.with_casts
 def maximum(pool: Pool, axes: Layout, x: Array) -> Array:
-    if dtypes.kind(x.dtype) == dtypes.COMPLEX:
-        raise TypeError(f"max_pool needs real values, since {x.dtype} has no order.")
+    require_order(x.dtype)
     x = axes.planes_inward(x)
     return axes.planes_outward(_run(pool, pool.maximum, lax.stop_gradient(x), x))
 
@@ -114,6 +118,13 @@ def maximum(pool: Pool, axes: Layout, x: Array) -> Array:
 @autodiff.with_casts
 def mean(pool: Pool, axes: Layout, x: Array) -> Array:
     return axes.planes_outward(_run(pool, pool.collect, axes.planes_inward(x)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@autodiff.with_casts
+def indices(pool: Pool, axes: Layout, x: Array) -> Array:
+    """For each value of `maximum`, the row-major number of its pixel, as int32."""
+    return axes.planes_outward(_run(pool, pool.locate, lax.stop_gradient(axes.planes_inward(x))))
 
 
 def maximum_gradient(pool: Pool, x: Array, dy: Array) -> Array:
@@ -129,6 +140,8 @@ def _run(pool: Pool, program: windowed.Program, *arrays: Array) -> Array:
         size, linear = g.size, linear[::-1]
     batch = arrays[0].shape[: -g.rank - 1]
     result = dtype if program == pool.maximum else dtypes.floating(dtype)
+    if program == pool.locate:
+        result = dtypes.INT32
     if 0 in arrays[0].shape:
         fill = lowest(dtype) if program == pool.maximum else 0
         return jnp.full((*batch, *size, channels), fill, result)

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block, Blocks
@@ -81,6 +82,19 @@ class Pool:
             return extend_transpose(dy, self.windows).astype(arrays[-1].dtype)
 
         return self._in_slices(compute, stages, target, *arrays)
+
+    def locate(self, target: Target, x: Array) -> list[Array]:
+        """The row-major number of the pixel that holds each maximum. Padding must be zeros."""
+        stages = self._stages(x, lax.add, for_winners=True)
+
+        def compute(x: Array) -> Array:
+            pixel = lax.iota(np.int32, self.windows.pixels).reshape(1, *self.windows.size, 1)
+            found = jnp.broadcast_to(pixel, x.shape)
+            for stage, won in self._winners(stages, target, x):
+                found = _on_long_rows(taps.collect, stage, target, found, won)
+            return found
+
+        return self._in_slices(compute, stages, target, x)
 
     def _stages(self, images: Array, op: Any, for_winners: bool = False) -> list[Geometry]:
         """The pools to run in turn, after any padding mode. A small window needs only one."""

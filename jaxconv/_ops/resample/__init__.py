@@ -1,0 +1,1 @@
+"""Resampling along axes by banded matrices: resizing, and the adaptive pools."""

@@ -1,0 +1,96 @@
+"""Applies one band to each axis in turn. The gradient applies the transposed bands."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._arrays.loops import VECTOR, Index, materialize, sum_terms
+from jaxconv._ops.resample.band import Band
+from jaxconv._primitive import windowed
+from jaxconv._primitive.leading_axes import Mapped
+from jaxconv._spec import dtypes
+from jaxconv._spec.sizes import known
+from jaxconv._spec.target import Target
+
+# In units of one tap on a long row: storing an element, and a tap on a short row.
+_STORED, _SCATTERED = 3, 4
+
+
+def resample(x: Array, bands: Mapping[int, Band]) -> Array:
+    """`x` with `bands[axis]` applied along each of those axes. Weighted integers give float32."""
+    shape = tuple(bands[axis].out if axis in bands else n for axis, n in enumerate(x.shape))
+    dtype = x.dtype if all(band.copies for band in bands.values()) else dtypes.floating(x.dtype)
+    if not bands or 0 in shape:
+        return jnp.zeros(shape, dtype) if bands else x
+    forward = Steps(tuple((axis - x.ndim, band) for axis, band in bands.items()))
+    cell, mapped = windowed.Cell(shape, dtype), Mapped((True,), (True,))
+    f = windowed.Windowed("resampling", forward, mapped, (cell,), 1, linear=(forward, forward.T))
+    return windowed.run(f, 0, x)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """The program of `resample`. Sums of 16-bit floats are float32, and are left so."""
+
+    bands: tuple[tuple[int, Band], ...]  # Axes count from the end.
+    transposed: bool = False
+
+    @property
+    def T(self) -> "Steps":
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    def __call__(self, target: Target, x: Array) -> list[Array]:
+        bands = {axis: band.transposed if self.transposed else band for axis, band in self.bands}
+        # Shrinking comes first, and the last axis, whose rows are short, meets the smallest image.
+        shrinking = [axis for axis in sorted(bands) if bands[axis].out < bands[axis].size]
+        order = [*shrinking, *sorted(bands.keys() - shrinking, reverse=True)]
+        short = {axis for axis in order if math.prod(map(known, x.shape[axis:][1:])) < VECTOR}
+
+        def cost(*axes: int) -> int:
+            """The cost per element of one loop that takes the steps along `axes` together."""
+            return math.prod(bands[a].taps for a in axes) * (_SCATTERED if short & {*axes} else 1)
+
+        def run(axes: list[int], x: Array) -> Array:
+            return functools.reduce(lambda x, a: _along(x, x.ndim + a, bands[a]), axes, x)
+
+        # XLA fuses one step into the next, which multiplies their taps, unless it is stored.
+        fused = order[:1]
+        for axis in order[1:]:
+            growth = bands[axis].out / bands[axis].size
+            if cost(*fused) + _STORED + growth * cost(axis) < growth * cost(*fused, axis):
+                x, fused = materialize(functools.partial(run, fused), target, x), []
+            fused = [*fused, axis]
+        return [run(fused, x)]
+
+
+def _along(x: Array, axis: int, band: Band) -> Array:
+    """`y[i] = sum(weights[t, i] * x[pixels[t, i]] for t in taps)` along `axis`, as one loop."""
+    pixels, weights = band.tables()
+    others = tuple(i for i in range(x.ndim) if i != axis)
+    numbers = lax.GatherDimensionNumbers(others, (axis,), (axis,))
+    sizes = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+
+    def read(tap: Index) -> Array:
+        return lax.gather(x, _row(pixels, tap)[:, None], numbers, sizes, mode="promise_in_bounds")
+
+    if band.copies:
+        return read(0)
+    wide = dtypes.widened(dtypes.floating(x.dtype))
+    weights = weights.astype(np.finfo(wide).dtype)
+
+    def term(tap: Index) -> Array:
+        weight = jnp.expand_dims(_row(weights, tap), others)
+        product = read(tap).astype(wide) * weight.astype(wide)
+        is_full = isinstance(tap, int) and weights[tap].all()
+        return product if is_full else jnp.where(weight != 0, product, 0)  # 0 * NaN would be NaN.
+
+    return sum_terms(band.taps, term)
+
+
+def _row(table: np.ndarray, tap: Index) -> Array:
+    return table[tap] if isinstance(tap, int) else lax.dynamic_index_in_dim(table, tap, 0, False)

@@ -1,0 +1,72 @@
+"""`jax.image.resize`, at a cost that grows with the pixels and not with the square of a side."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.image import ResizeMethod
+from jax.typing import ArrayLike
+
+from jaxconv._ops.arguments import as_array
+from jaxconv._ops.options import integer
+from jaxconv._ops.resample import band
+from jaxconv._ops.resample.steps import resample
+from jaxconv._primitive import autodiff
+from jaxconv._spec import dtypes
+from jaxconv._spec.sizes import Shape, is_symbolic
+
+__all__ = ["resize"]
+
+
+def resize(
+    image: ArrayLike,
+    shape: Sequence[int],
+    method: str | ResizeMethod,
+    antialias: bool = True,
+    precision: lax.PrecisionLike = lax.Precision.HIGHEST,
+) -> Array:
+    """`jax.image.resize`, with all its methods.
+
+    >>> import jax.numpy as jnp
+    >>> from jaxconv.compat.image import resize
+    >>> print(resize(jnp.array([0.0, 4.0, 8.0, jnp.nan]), (8,), "linear"))
+    [ 0.  1.  3.  5.  7. nan nan nan]
+
+    A NaN or an infinity reaches only the outputs that read it, where JAX spreads it over the whole
+    image. Sums are at least float32, so `precision` has no effect.
+    """
+    image = as_array("image", image)
+    shape = tuple(n if is_symbolic(n) else integer("shape", n, 0) for n in shape)
+    if len(shape) != image.ndim:
+        raise ValueError(f"shape needs a size for every axis of {image.shape}, got {shape}.")
+    method = ResizeMethod.from_string(method) if isinstance(method, str) else ResizeMethod(method)
+    dtypes.precision(precision)
+    return _resize(shape, method, bool(antialias), image)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@autodiff.with_casts
+def _resize(shape: Shape, method: ResizeMethod, antialias: bool, image: Array) -> Array:
+    sizes = {axis: pair for axis, pair in enumerate(zip(image.shape, shape)) if pair[0] != pair[1]}
+    if any(is_symbolic(n) or n == 0 for pair in sizes.values() for n in pair):
+        return jax.image.resize(image, shape, method, antialias)  # A band needs its sizes.
+    if method is not ResizeMethod.NEAREST:
+        image = jax.image.resize(image, image.shape, method)  # This only promotes integers.
+    return resample(image, {axis: _band(*pair, method, antialias) for axis, pair in sizes.items()})
+
+
+def _band(size: int, out: int, method: ResizeMethod, antialias: bool) -> band.Band:
+    """Positions are rounded as JAX rounds them on a CPU, so that a tie picks the same pixel."""
+    if method is ResizeMethod.NEAREST:
+        scale = np.float32(size) * (1 / np.float32(out))
+        return band.nearest(size, (band.outputs(out, np.float32) + 0.5) * scale)
+    real = jax.dtypes.canonicalize_dtype(float).type
+    outputs, scale = band.outputs(out, real), real(1 / (out / size))
+    if method is ResizeMethod.AREA:
+        return band.boxes(size, outputs * scale, outputs * scale + scale)
+    centres, stretch = (outputs + 0.5) * scale - 0.5, max(float(scale), 1) if antialias else 1
+    if method is ResizeMethod.CUBIC_PYTORCH and not antialias:
+        return band.filtered(size, centres, "sharp cubic", repeat_edge=True)
+    return band.filtered(size, centres, method.name.lower().removesuffix("_pytorch"), stretch)
