@@ -117,19 +117,23 @@ def materialize(compute: Callable[..., Array], target: Target, *operands: Array)
 def branch(test: Any, yes: Any, no: Any, target: Target, *operands: Array) -> Array:
     """`lax.cond`, in a form that keeps XLA from copying arrays into and out of the branches.
 
-    XLA may give an array another order in memory, if it comes from a transpose or has an axis of
-    size 1, and then copies it back for the conditional. A flat array has only one order.
+    XLA may give an array with an axis of size 1 another order in memory, and then copies it back
+    for the conditional, so such axes are dropped. The others stay: a flat operand would make XLA
+    divide every index in the loop that computes it, which is then several times slower.
     """
-    flat = [lax.optimization_barrier(a.reshape(-1)) if target.runs_in_turn else a for a in operands]
-    units: list[int] = []
+    shape: list[int] = []
+
+    def bare(a: Array) -> Array:
+        return a.reshape([n for n in a.shape if n != 1])
 
     def run(f: Callable[..., Array], *arrays: Array) -> Array:
         result = f(*(a.reshape(like.shape) for a, like in zip(arrays, operands)))
-        units[:] = [axis for axis, n in enumerate(result.shape) if n == 1]
-        return result.squeeze(units)
+        shape[:] = result.shape
+        return bare(result)
 
-    result = lax.cond(test, functools.partial(run, yes), functools.partial(run, no), *flat)
-    return lax.expand_dims(result, units)
+    given = [lax.optimization_barrier(bare(a)) if target.runs_in_turn else a for a in operands]
+    result = lax.cond(test, functools.partial(run, yes), functools.partial(run, no), *given)
+    return result.reshape(shape)
 
 
 def interleave(outer: Sequence[Any], inner: Sequence[Any]) -> tuple[Any, ...]:

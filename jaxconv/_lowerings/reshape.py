@@ -21,10 +21,10 @@ from jaxconv._spec.sizes import Shape
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    cells, kernel = _to_cells(x, p.geometry), gemm.operand(kernel, p)
+    x, kernel = pad_zeros(x, _margins(p.geometry)), gemm.operand(kernel, p)
 
     def compute(block: Block) -> Array:
-        return gemm.columns_times_kernel(_columns(cells, p, block), kernel, p)
+        return gemm.columns_times_kernel(_columns(x, p, block), kernel, p)
 
     return blocks.map(compute, (p.features,), p.dtype)
 
@@ -49,7 +49,7 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
-    columns = functools.partial(_columns, _to_cells(x, p.geometry), p)
+    columns = functools.partial(_columns, pad_zeros(x, _margins(p.geometry)), p)
     return gemm.sum_columns_times_dy(lambda b: b.zero_repeats(columns(b)), dy, blocks, p)
 
 
@@ -62,13 +62,11 @@ def _margins(g: Geometry) -> list[tuple[int, int]]:
     return [(lo, n * c - size - lo) for size, lo, n, c in zip(g.size, g.low, g.out, _cell(g))]
 
 
-def _to_cells(x: Array, g: Geometry) -> Array:
-    shape = interleave((x.shape[0], *g.out), _cell(g))
-    return pad_zeros(x, _margins(g)).reshape(*shape, x.shape[-1])
-
-
-def _columns(cells: Array, p: Task, block: Block) -> Array:
-    g, last = p.geometry, cells.ndim - 1
+def _columns(padded: Array, p: Task, block: Block) -> Array:
+    # Each block reshapes anew. XLA would copy an array that enters a loop with an axis of size 1.
+    g = p.geometry
+    cells = padded.reshape(*interleave((p.batch, *g.out), _cell(g)), p.channels)
+    last = cells.ndim - 1
 
     def copy() -> Array:
         box = read(cells, interleave(block.start, [0] * g.rank), interleave(block.size, g.kernel))

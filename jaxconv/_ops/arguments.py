@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._ops.layout import Layout
@@ -15,6 +16,9 @@ from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Op, Problem
 from jaxconv._spec.sizes import Shape, is_symbolic
+
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Compute:
     preferred_element_type: Any  # Checked against the operands' types.
     planning: Planning
     custom_vjp: bool = False
+    eager: bool = dataclasses.field(default_factory=lambda: get_opaque_trace_state() == _UNTRACED)
 
     @classmethod
     def parse(
@@ -178,6 +183,7 @@ def pass_problem(
         dtypes.precision_for(compute.precision, given, dtypes.accumulator(operand_dtype, dtype)),
         **vars(compute.planning),
         custom_vjp=compute.custom_vjp,
+        eager=compute.eager,
     )
     check_algorithm(problem)
     return problem

@@ -169,6 +169,7 @@ def explain(
     compute = Compute.parse(
         groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
     )
+    compute = dataclasses.replace(compute, eager=False)
     if segment_ids is not None:
         if transposed or padding_mode != "zeros":
             raise ValueError("segment_ids take neither transposed=True nor a padding_mode.")

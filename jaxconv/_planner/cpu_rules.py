@@ -4,7 +4,9 @@ import json
 import math
 from importlib import resources
 
+from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.registry import LOWERINGS
+from jaxconv._lowerings.xla import on_cpu
 from jaxconv._planner.common_rules import HOLES, PATCHES, SPLIT_IMAGES, Rule
 from jaxconv._planner.plan import Plan
 from jaxconv._spec.problem import Op, Task
@@ -20,14 +22,17 @@ MARGINS = {"xla": 0.9, "onednn": 0.9, "onednn_winograd": 0.9}
 
 def estimate(plan: Plan) -> float:
     """A plan's nanoseconds, times its margin. They are infinite if a count has no price yet."""
-    total = sum(count * PRICES.get(name, math.inf) for name, count in plan.counts.items() if count)
-    return total * MARGINS.get(plan.lowering, 1)
+    return _nanoseconds(plan.counts) * MARGINS.get(plan.lowering, 1)
+
+
+def _nanoseconds(counts: Counts) -> float:
+    return sum(count * PRICES.get(name, math.inf) for name, count in counts.items() if count)
 
 
 def estimate_beside_onednn(plan: Plan) -> float:
     """The estimate by which a plan with oneDNN is compared with the best one without."""
     if plan.onednn_call:  # It wakes its threads even for a pass that XLA would run on one.
-        return estimate(plan) + 100_000
+        return estimate(plan) + (5e6 if plan.task.eager else 100_000)  # And it compiles slowly.
     # On some versions of JAX, XLA's 2-D kernel gradient takes three times its estimate.
     erratic = plan.lowering == "xla" and plan.task.op is Op.KERNEL_GRAD
     return estimate(plan) * (3 if erratic and plan.task.geometry.rank == 2 else 1)
@@ -56,11 +61,19 @@ def _many_small_groups(p: Task) -> bool:
     return p.op is Op.KERNEL_GRAD and small and p.groups >= 8 and p.elements("x") > 2**19
 
 
+def _brief_eager_call(p: Task) -> bool:
+    """XLA compiles its convolution in about 15 ms, and any other lowering in 100 to 700."""
+    if not (p.eager and on_cpu.has_fast_form(p)):
+        return False
+    return _nanoseconds(on_cpu.counts(p, Schedule.at_once(p))) < 5e6
+
+
 RULES = [
     Rule("planar", "channels-first columns are rows of positions", _planar_patches),
     PATCHES,
     HOLES,
     SPLIT_IMAGES,
+    Rule("xla", "a brief eager call would spend its time compiling", _brief_eager_call),
     Rule("grouped", "a GEMM for each group would read the whole image again", _many_small_groups),
     # These win inside a model or a stream, by more than the timing of one pass shows.
     Rule("reshape", "a 1x1 layer is one GEMM", _wide_pointwise),

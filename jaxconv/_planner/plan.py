@@ -13,7 +13,7 @@ from jax import Array
 from jaxconv._arrays.loops import materialize
 from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._planner.rewrites import Rewrite
+from jaxconv._planner.rewrites import ReorderKernel, Rewrite
 from jaxconv._planner.slicing import SliceBatch
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import PASSES, ROLES, Op, Task
@@ -81,10 +81,12 @@ class Plan:
         factors, changes = p.split_operands(operands)
         if not dtypes.are_bytes(*(a.dtype for a in factors)):
             factors = [a.astype(p.operand_dtype) for a in factors]
-        run = functools.partial(self._run_from, 0)
-        if self._is_one_step:
-            return materialize(run, p.target, *factors, *changes)
-        return run(*factors, *changes)
+        if not self._is_one_step:
+            return self._run_from(0, *factors, *changes)
+        # XLA would copy a transposed result twice, to get it out of the conditional.
+        outside = int(p.op is Op.KERNEL_GRAD and self.rewrites[:1] == (ReorderKernel(p),))
+        run = functools.partial(materialize, functools.partial(self._run_from, outside), p.target)
+        return self.rewrites[0].run(run, *factors, *changes) if outside else run(*factors, *changes)
 
     @property
     def _is_one_step(self) -> bool:

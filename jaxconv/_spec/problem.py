@@ -53,6 +53,7 @@ class Problem:
     workspace: int | None = None
     exact: bool = True
     custom_vjp: bool = False  # Whether its gradients come from `vjp_rules`. No plan reads this.
+    eager: bool = False  # Whether it is called outside any transformation, and compiled alone.
     kernel_form: KernelForm = USUAL
     # Whether time, the first spatial axis, holds packed sequences. A last operand, "changes", then
     # marks the steps at which a segment starts. It is boolean, and has no gradient.

@@ -45,7 +45,7 @@ def interpolate(
     """
     check_ndim("input", as_array("input", input), 3, 4, 5)
     given = spatial_size(input, input.ndim - 2)
-    method = _Method(mode, align_corners, bool(antialias)).checked(len(given))
+    method = _Interpolation(mode, align_corners, bool(antialias)).checked(len(given))
     if (size is None) == (scale_factor is None):
         raise ValueError(f"give either size or scale_factor, got {size} and {scale_factor}.")
     if size is not None and recompute_scale_factor:
@@ -71,12 +71,12 @@ def _factor(value: Any) -> float:
     return float(value)
 
 
-class _Method(NamedTuple):
+class _Interpolation(NamedTuple):
     mode: str
     align_corners: bool | None
     antialias: bool
 
-    def checked(self, rank: int) -> "_Method":
+    def checked(self, rank: int) -> "_Interpolation":
         mode, allowed = self.mode, [*_ANY_RANK, *(m for m, r in _RANKS.items() if r == rank)]
         if mode not in allowed:
             raise ValueError(f"mode must be one of {allowed} for {rank + 2} axes, got {mode!r}.")
@@ -112,7 +112,7 @@ class _Method(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 @autodiff.with_casts
-def _interpolate(out: Shape, factors: Any, method: _Method, x: Array) -> Array:
+def _interpolate(out: Shape, factors: Any, method: _Interpolation, x: Array) -> Array:
     real = np.float64 if x.dtype == np.float64 else np.float32
     axes = enumerate(zip(x.shape[2:], out, factors or [None] * len(out)), 2)
     bands = {

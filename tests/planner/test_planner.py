@@ -1,13 +1,16 @@
 """What "auto" and "autotune" pick, what `explain` reports, and what those picks compute."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from jaxconv import conv, explain
-from tests.helpers import compiled_text, has_onednn, on_cpu, shaped
+from jaxconv._planner.plan import Plan
+from jaxconv.compat import lax as compat_lax
+from tests.helpers import compiled_text, has_onednn, on_cpu, random, shaped
 
 
 def lowerings(x, kernel, dtype="float32", **options):
@@ -166,3 +169,19 @@ def test_a_lone_window_is_a_matrix_times_a_vector(batch):
     x, kernel = shaped(batch, 12, 200), shaped(12, 200, 300)
     reason = explain(x, kernel, stride=6, platform="cpu").steps[0].reason
     assert ("a matrix times a vector" in reason) == (batch == 1)
+
+
+@on_cpu
+@pytest.mark.parametrize("f", [conv, compat_lax.conv_general_dilated])
+def test_only_a_brief_eager_call_is_left_to_xla(rng, f):
+    def lowering(wrap, size):
+        x, kernel = random(rng, (1, size, size + 1, 1)), random(rng, (14, 15, 1, 1))
+        extra = () if f is conv else ((1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC"))
+        with mock.patch.object(Plan, "run", autospec=True, side_effect=Plan.run) as run:
+            wrap(lambda: f(x, kernel, *extra))()
+        return run.call_args.args[0].lowering
+
+    jax.clear_caches()
+    assert lowering(lambda call: call, 64) == "xla"
+    assert "xla" not in (lowering(jax.jit, 64), lowering(lambda call: call, 512))
+    assert "xla" not in str(explain(shaped(1, 64, 65, 1), shaped(14, 15, 1, 1))).splitlines()[1]

@@ -87,17 +87,25 @@ _Reader = Callable[[Block, Index], Array]
 
 
 def _reader(a: Array, p: Task, make: Callable[[Array, Task], _Reader]) -> _Reader:
-    """Stores what `make` reads from `a`, whose slabs it sees as one more spatial axis."""
-    read = make(as_bits_if_needed(a).reshape(*a.shape[:-1], p.groups // _slab(p).groups, -1), p)
+    """Stores what `make` reads from `a`."""
+    read = make(as_bits_if_needed(a), p)
     return lambda block, slab: materialize(
         lambda: from_bits(read(block, slab), a.dtype).astype(dtypes.FLOAT32), p.target
     )
 
 
+def _with_slabs(a: Array, p: Task) -> Array:
+    """`a`, with its slabs as one more spatial axis.
+
+    Each read reshapes anew. XLA would copy an array that enters a loop with an axis of size 1.
+    """
+    return a.reshape(*a.shape[:-1], p.groups // _slab(p).groups, -1)
+
+
 def _x_reader(x: Array, p: Task) -> _Reader:
-    g, slabs, slides = p.geometry, x.shape[-2], _slides(_slab(p))
+    g, slabs, slides = p.geometry, p.groups // _slab(p).groups, _slides(_slab(p))
     if slabs == 1 and not slides:
-        columns = window_reader(x[..., 0, :], p)
+        columns = window_reader(x, p)
         return lambda block, _: columns(block)
     taps = g.map(lambda a: a.replace(kernel=1, stride=1)) if slides else g
 
@@ -105,13 +113,14 @@ def _x_reader(x: Array, p: Task) -> _Reader:
         if slides:
             start = list(map(operator.mul, block.start, (1, *g.stride)))
             block = Block(start, (block.size[0], *g.footprint(block.size[1:])))
-        return gather_windows(x, Geometry((*taps.axes, Axis(slabs, 1))), _in_slab(block, slab))
+        windows = Geometry((*taps.axes, Axis(slabs, 1)))
+        return gather_windows(_with_slabs(x, p), windows, _in_slab(block, slab))
 
     return read
 
 
 def _dy_reader(dy: Array, p: Task) -> _Reader:
-    return lambda block, slab: take_pixels(dy, _in_slab(block, slab).coordinates(), None)
+    return lambda block, i: take_pixels(_with_slabs(dy, p), _in_slab(block, i).coordinates(), None)
 
 
 def _in_slab(block: Block, slab: Index) -> Block:
