@@ -5,14 +5,12 @@ import json
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import skimage.data
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 
-import jaxconv
 from jaxconv.compat import torch as F
 
 MODEL = "timm/resnet18.a1_in1k"
@@ -20,9 +18,8 @@ LABELS = "microsoft/resnet-50"  # timm's repository does not name the ImageNet c
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 
-@jax.jit
-def resnet18(weights, x):
-    """Logits for images of shape (N, 3, H, W)."""
+def resnet18(weights, x, F=F):
+    """Logits for images of shape (N, 3, H, W), from the functions `conv2d` and `max_pool2d`."""
 
     def conv_norm(x, conv, norm, stride=1):
         kernel = weights[f"{conv}.weight"]
@@ -33,9 +30,7 @@ def resnet18(weights, x):
         y = F.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
         return (y - mean) * jax.lax.rsqrt(variance + 1e-5) * scale + bias
 
-    x = jax.nn.relu(conv_norm(x, "conv1", "bn1", stride=2))
-    pool = {"stride": 2, "padding": 1, "fill_value": -jnp.inf, "flatten": False}
-    x = jaxconv.im2col(x, (3, 3), layout="channels_first", **pool).max((2, 3))
+    x = F.max_pool2d(jax.nn.relu(conv_norm(x, "conv1", "bn1", stride=2)), 3, 2, 1)
     for block in (f"layer{stage}.{i}" for stage in (1, 2, 3, 4) for i in (0, 1)):
         stride = 2 if f"{block}.downsample.0.weight" in weights else 1
         h = jax.nn.relu(conv_norm(x, f"{block}.conv1", f"{block}.bn1", stride))
@@ -81,7 +76,7 @@ def main(argv=None):
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
-    probabilities = np.asarray(jax.nn.softmax(resnet18(weights, preprocess(photo))[0]))
+    probabilities = np.asarray(jax.nn.softmax(jax.jit(resnet18)(weights, preprocess(photo))[0]))
     for i in np.argsort(-probabilities)[:5]:
         print(f"{probabilities[i]:6.1%}  {names.get(str(i), f'class {i}')}")
 

@@ -1,12 +1,14 @@
 """The pretrained ResNet-18, against PyTorch. It downloads 47 MB, once."""
 
+import re
+
 import numpy as np
 import pytest
 import skimage.data
 from PIL import Image
 from safetensors.numpy import load_file
 
-from examples import classify
+from examples import classify, finetune
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -59,3 +61,26 @@ def test_names_the_cat(capsys, optimized):
 def test_reads_a_folder(path, capsys, optimized):
     classify.main(["--model", str(path.parent)])
     assert 281 <= int(capsys.readouterr().out.split()[2]) <= 285  # ImageNet's domestic cats
+
+
+@pytest.mark.sweep
+def test_fine_tunes_on_the_users_folder(path, tmp_path, capsys, optimized):
+    photos = {"cups": ("jpg", skimage.data.coffee()), "grey": ("PNG", skimage.data.camera())}
+    for name, (suffix, photo) in photos.items():
+        (folder := tmp_path / "images" / name).mkdir(parents=True)
+        for i in range(5):
+            Image.fromarray(photo[20 * i :, 30 * i :]).save(folder / f"{i}.{suffix}")
+        for stray in ("._0.jpg", "notes.txt"):
+            (folder / stray).write_text("no image")
+    output = str(tmp_path / "out")
+    options = ["--images", str(folder.parent), "--model", str(path.parent), "--output", output]
+    finetune.main([*options, "--steps=8", "--batch=2"])
+    printed = capsys.readouterr().out
+    ours, plain = map(float, re.findall(r"ms, loss ([\d.]+)", printed))
+    assert "2 of 2 held-out" in printed and ours == pytest.approx(plain, abs=1e-4)
+    classify.main(["--model", output, "--labels", output, "--image", str(folder / "0.PNG")])
+    assert capsys.readouterr().out.split()[1] == "grey"
+    (folder / "5.jpg").write_text("no image")
+    with pytest.raises(SystemExit):
+        finetune.main(options)
+    assert "5.jpg" in capsys.readouterr().err
