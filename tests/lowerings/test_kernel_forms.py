@@ -136,6 +136,17 @@ def test_one_example_costs_no_copy_of_a_large_kernel(name, each_cpu_plan):
     assert not copies_of(shaped(*kernel), lambda *a: f(*a), shaped(*x))
 
 
+@on_cpu
+@pytest.mark.by_version
+@pytest.mark.parametrize("dilation", [(1,), (8,)])
+def test_xla_gets_one_copy_of_a_channels_first_kernel(dilation):
+    def f(x, kernel):
+        options = {"lhs_dilation": dilation, "algorithm": "xla"}
+        return compat_lax.conv_general_dilated(x, kernel, (1,), [(11, 11)], **options)
+
+    assert len(copies_of(shaped(256, 512, 16), f, shaped(1, 512, 32))) == 1
+
+
 def test_explain_counts_the_copies_of_channels_first():
     x, kernel = jnp.ones((2, 8, 5, 7)), jnp.ones((8, 1, 3, 2))
     options = {"layout": "channels_first", "groups": 8, "algorithm": "depthwise", "platform": "cpu"}

@@ -1,6 +1,6 @@
 """Which implementation XLA picks for a convolution on a CPU, and the work that each does."""
 
-from jaxconv._arrays.kernels import mirrored_weights
+from jaxconv._arrays.kernels import mirrored_weights, moved_weights
 from jaxconv._arrays.loops import VECTOR
 from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._spec import dtypes
@@ -39,6 +39,11 @@ def _takes_ynn(p: Task) -> bool:
     return p.geometry.rank == 2 and max(p.channels, p.features) > 16 and shrinks
 
 
+def copied_weights(p: Task) -> int:
+    """How many weights are copied into the one form of kernel that XLA reads fast."""
+    return mirrored_weights(p) if p.op is Op.INPUT_GRAD else moved_weights(p)
+
+
 def counts(p: Task, _: Schedule) -> Counts:
     """Each implementation multiplies windows by a kernel, at prices of its own."""
     g = p.geometry
@@ -52,7 +57,7 @@ def counts(p: Task, _: Schedule) -> Counts:
             "xla_strided_element": p.elements("columns"),
             "xla_strided_tap": p.known_batch * g.pixels * g.taps,
         }
-    mirroring = {"mirrored_weight": mirrored_weights(p) * (p.op is Op.INPUT_GRAD)}
+    mirroring = {"mirrored_weight": copied_weights(p)}
     p = p.mirrored() if p.op is Op.INPUT_GRAD else p
     g, sizes = p.geometry, (p.windows, g.taps, p.group_channels)
     if not _takes_ynn(p):

@@ -31,6 +31,7 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     g, (before, padding) = p.geometry, _padding(p)
     window = (_stride(p), padding, g.inflation, g.dilation, channels_last_numbers(g.rank))
     x, kernel = _shielded(pad_zeros(x, before), kernel, p)
+    kernel = kernels.converted(kernel, g.rank, p.kernel_form)
     return _convolve(x, kernel, window, p, feature_group_count=p.groups)
 
 
@@ -43,17 +44,16 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         kernel = lax.collapse(by_group.swapaxes(-2, -3), -3, -1)
         kernel = kernel if form.flipped else lax.rev(kernel, range(g.rank))
         numbers = numbers._replace(rhs_spec=_exchanged(numbers.rhs_spec))
-    else:
-        kernel = kernels.mirrored(kernel, p)
+    dy, kernel = _shielded(dy, kernel, p)
+    kernel = kernels.mirrored(kernel, p) if p.target.is_cpu else kernel
     padding = list(map(mirrored_padding, g.span, padding))
     window = (g.inflation, padding, _stride(p), g.dilation, numbers)
-    dy, kernel = _shielded(dy, kernel, p)
     return crop(_convolve(dy, kernel, window, p, feature_group_count=p.groups), before)
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     g, (before, padding) = p.geometry, _padding(p)
-    x, dy = _shielded(pad_zeros(x, before), dy, p)  # After a transpose, this would copy.
+    x, dy = _shielded(pad_zeros(x, before), dy, p)
     numbers = channels_last_numbers(g.rank)
     window = (g.dilation, padding, g.inflation, _stride(p))
     if not p.target.is_cpu:
@@ -102,7 +102,10 @@ def _stride(p: Task) -> list[int]:
 
 
 def _shielded(a: Array, b: Array, p: Task) -> tuple[Array, Array]:
-    """The operands in the type that is multiplied, and kept apart from any pad before them."""
+    """The operands in the type that is multiplied, and kept apart from any pad before them.
+
+    Transpose them only afterwards. Before the barrier, a CPU would copy twice, and slowly.
+    """
     operand, _ = _types(p)
     return apart_from_convolution(a.astype(operand), b.astype(operand), p.target)
 
@@ -146,9 +149,9 @@ def _schedule(p: Task) -> Schedule:
     transposed = p.op is Op.KERNEL_GRAD and p.target.is_cpu
     copied = [role for role in ROLES[p.op] if transposed or whole[role] != p.nbytes(role)]
     padded = any(map(any, _padding(p)[0])) * (padded_bytes(p) or p.nbytes("x"))
-    mirrored = (p.op is Op.INPUT_GRAD and p.target.is_cpu) * kernels.mirrored_weights(p)
-    copies = sum(whole[role] for role in copied) + padded + mirrored * operand.itemsize
-    return Schedule.at_once(p, copies)
+    weights = p.target.is_cpu * on_cpu.copied_weights(p)
+    copies = sum(whole[role] for role in copied) + padded
+    return Schedule.at_once(p, copies + weights * operand.itemsize)
 
 
 def _one_group_at_a_time(p: Task) -> bool:
@@ -177,7 +180,7 @@ LOWERING = Lowering(
     _worth_trying,
     available=_available,
     partitioned_by_xla=True,
-    reads_kernel=lambda p: p.op is Op.INPUT_GRAD,
+    reads_kernel=lambda p: p.op is Op.INPUT_GRAD or (p.op is Op.FORWARD and p.target.is_cpu),
     drops_taps=lambda p: p.target.is_cpu,
     one_group_at_a_time=_one_group_at_a_time,
 )
