@@ -60,15 +60,17 @@ def measure(model, training, algorithm, rounds):
         row["vs PyTorch"] = [min(map(ms.get, peers)) / ms[name] for name in ours]
     if "twin" in ms:
         row["vs Flax twin"] = [ms["twin"] / ms["swap"]]
-    row["temporaries, over plain"] = [temporaries["swap"] / max(temporaries["plain"], 1)]
+    row["temporaries, MB"] = [temporaries["swap"] / 1e6]
+    row["plain's, MB"] = [temporaries["plain"] / 1e6]
     row["compile time, over plain"] = [seconds["swap"] / seconds["plain"]]
     return row
 
 
 def show(title, rows):
     columns = list(max(rows.values(), key=len))
-    logs = {c: np.log([row[c] for row in rows.values() if c in row]) for c in columns}
-    rows = rows | {"geometric mean": {c: np.exp(logs[c].mean(0)) for c in columns}}
+    compared = (c for c in columns if c.startswith(("vs", "compile")))
+    ratios = {c: [row[c] for row in rows.values() if c in row] for c in compared}
+    rows = rows | {"geometric mean": {c: np.exp(np.log(v).mean(0)) for c, v in ratios.items()}}
 
     def cell(figures):
         return "-" if figures is None else timing.beside(figures[0], figures[-1])

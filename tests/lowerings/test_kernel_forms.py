@@ -91,7 +91,8 @@ def test_vmap_of_a_transposed_layer_and_its_gradients(rng, kernel, in_axes):
 
 def copies_of(kernel, f, x):
     """The operations in the compiled program that store as many elements as the kernel has."""
-    found = re.findall(r"= f32\[([\d,]+)\]\S* (?:fusion|copy)\(", compiled_text(f, x, kernel))
+    text = re.sub(r"^%(fused|wrapped)_.*?^}", "", compiled_text(f, x, kernel), flags=re.M | re.S)
+    found = re.findall(r"= f32\[([\d,]+)\]\S* (?:fusion|copy)\(", text)
     return [shape for shape in found if np.int64(shape.split(",")).prod() >= kernel.size // 4]
 
 
