@@ -100,7 +100,7 @@ class _Interpolation(NamedTuple):
             name = {"bilinear": "linear", "bicubic": "cubic", "lanczos": "lanczos3"}[self.mode]
             centres = ((outputs + 0.5) * scale).astype(float) - 0.5
             return band.filtered(size, centres, name, max(float(scale), 1))
-        centres = outputs * scale if self.align_corners else (outputs + 0.5) * scale - 0.5
+        centres = outputs * scale if self.align_corners else band.centres(outputs, scale)
         name = "sharp cubic" if self.mode == "bicubic" else "linear"
         return band.filtered(size, centres, name, repeat_edge=True)
 

@@ -66,7 +66,7 @@ def _band(size: int, out: int, method: ResizeMethod, antialias: bool) -> band.Ba
     outputs, scale = band.outputs(out, real), real(1 / (out / size))
     if method is ResizeMethod.AREA:
         return band.boxes(size, outputs * scale, outputs * scale + scale)
-    centres, stretch = (outputs + 0.5) * scale - 0.5, max(float(scale), 1) if antialias else 1
+    centres, stretch = band.centres(outputs, scale), max(float(scale), 1) if antialias else 1
     if method is ResizeMethod.CUBIC_PYTORCH and not antialias:
         return band.filtered(size, centres, "sharp cubic", repeat_edge=True)
     return band.filtered(size, centres, method.name.lower().removesuffix("_pytorch"), stretch)

@@ -170,6 +170,15 @@ def test_interpolate_on_random_calls(seed):
         assert_close(dx, torch.autograd.grad(y, tensor, torch.tensor(dy))[0].numpy())
 
 
+def test_a_long_signal_is_read_at_the_positions_of_pytorch(rng):
+    torch, x = pytest.importorskip("torch"), random(rng, (1, 1, 20_000))
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("PyTorch may round twice here")
+    options = {"scale_factor": 2.7, "mode": "linear"}
+    expected = torch.nn.functional.interpolate(torch.tensor(x), **options).numpy()
+    assert_close(F.interpolate(x, **options), expected)
+
+
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("antialias", [False, True])
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])

@@ -65,6 +65,11 @@ def outputs(out: int, dtype: type = np.int64) -> np.ndarray:
     return np.arange(out).astype(dtype)
 
 
+def centres(outputs: np.ndarray, scale: np.floating) -> np.ndarray:
+    """Where `outputs` lie among the pixels. It rounds once, as a fused multiply-add does."""
+    return ((outputs + 0.5).astype(float) * scale - 0.5).astype(outputs.dtype)
+
+
 def _runs(starts: np.ndarray, taps: int) -> np.ndarray:
     _check_size(len(starts), taps)
     return starts.astype(np.int64)[:, None] + np.arange(taps)
