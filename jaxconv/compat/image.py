@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.image import ResizeMethod
+from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
 from jaxconv._ops.arguments import as_array
@@ -58,10 +59,13 @@ def _resize(shape: Shape, method: ResizeMethod, antialias: bool, image: Array) -
 
 
 def _band(size: int, out: int, method: ResizeMethod, antialias: bool) -> band.Band:
-    """Positions are rounded as JAX rounds them on a CPU, so that a tie picks the same pixel."""
+    """Positions are rounded as JAX rounds them, so that the two agree on long axes too."""
     if method is ResizeMethod.NEAREST:
-        scale = np.float32(size) * (1 / np.float32(out))
-        return band.nearest(size, (band.outputs(out, np.float32) + 0.5) * scale)
+        band.check_size(out)
+        # Which pixel wins a tie depends on how XLA divides, and so on its version.
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            pixels = jax.image.resize(np.arange(size, dtype=np.int32), (out,), method)
+        return band.nearest(size, np.asarray(pixels))
     real = jax.dtypes.canonicalize_dtype(float).type
     outputs, scale = band.outputs(out, real), real(1 / (out / size))
     if method is ResizeMethod.AREA:

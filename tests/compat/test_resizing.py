@@ -77,7 +77,6 @@ def test_a_value_that_is_not_finite_stays_in_the_pixels_that_read_it(rng, bad, o
 
 
 @pytest.mark.by_version
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX's rounding differs by platform")
 @pytest.mark.parametrize(("size", "out"), [(328, 82), (726, 121), (194, 371)])
 def test_a_tie_picks_the_pixel_that_jax_picks(size, out):
     assert_close(*(f(jnp.arange(size), (out,), "nearest") for f in (resize, jax.image.resize)))
@@ -106,6 +105,7 @@ def test_empty_images(shape, out):
     "f",
     [
         lambda x: resize(x, (4, 6, 20, 5), "cubic"),
+        lambda x: resize(x, (4, 6, 19, 5), "nearest"),
         P(F.interpolate, scale_factor=2, mode="bilinear"),
         P(F.adaptive_avg_pool2d, output_size=(4, 3)),
         lambda x: F.max_unpool2d(*F.adaptive_max_pool2d(x, (5, 4), True), 2),
@@ -119,6 +119,16 @@ def test_a_split_batch_and_split_channels_stay_split(rng, kind, f):
         split = jax.device_put((x, dy), jax.P("a", "b"))
         assert_close(with_gradients(f)(*split), expected)
         assert "all-gather" not in compiled_text(with_gradients(f), *split)
+
+
+@pytest.mark.by_version
+def test_nearest_inside_shard_map(rng):
+    x, mesh = random(rng, (4, 11, 3)), cpu_mesh({"a": 2})
+    each = P(resize, shape=(2, 17, 3), method="nearest")
+    with jax.set_mesh(mesh):
+        split = jax.device_put(x, jax.P("a"))
+        actual = jax.jit(jax.shard_map(each, out_specs=jax.P("a")))(split)
+    assert_close(actual, jax.image.resize(x, (4, 17, 3), "nearest"))
 
 
 @pytest.mark.parametrize("sizes", ["b, 5, 4", "2, b, 4"])

@@ -61,7 +61,7 @@ class Band:
 
 def outputs(out: int, dtype: type = np.int64) -> np.ndarray:
     """The number of each output."""
-    _check_size(out, 1)
+    check_size(out)
     return np.arange(out).astype(dtype)
 
 
@@ -71,11 +71,11 @@ def centres(outputs: np.ndarray, scale: np.floating) -> np.ndarray:
 
 
 def _runs(starts: np.ndarray, taps: int) -> np.ndarray:
-    _check_size(len(starts), taps)
+    check_size(len(starts), taps)
     return starts.astype(np.int64)[:, None] + np.arange(taps)
 
 
-def _check_size(out: int, taps: int) -> None:
+def check_size(out: int, taps: int = 1) -> None:
     if out * taps > _MOST_WEIGHTS:
         raise ValueError(
             f"resampling an axis to {out:,} values needs a table of {out * taps:,} weights, and "
