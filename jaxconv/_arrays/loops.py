@@ -1,6 +1,8 @@
 """Indices, boxes and loops, in a program whose size does not grow with the arrays."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -117,23 +119,35 @@ def materialize(compute: Callable[..., Array], target: Target, *operands: Array)
 def branch(test: Any, yes: Any, no: Any, target: Target, *operands: Array) -> Array:
     """`lax.cond`, in a form that keeps XLA from copying arrays into and out of the branches.
 
-    XLA may give an array with an axis of size 1 another order in memory, and then copies it back
-    for the conditional, so such axes are dropped. The others stay: a flat operand would make XLA
-    divide every index in the loop that computes it, which is then several times slower.
+    XLA may give an array another order in memory, if it comes from a transpose or has an axis of
+    size 1, and then copies it back for the conditional. A reshape in between prevents that.
     """
     shape: list[int] = []
-
-    def bare(a: Array) -> Array:
-        return a.reshape([n for n in a.shape if n != 1])
 
     def run(f: Callable[..., Array], *arrays: Array) -> Array:
         result = f(*(a.reshape(like.shape) for a, like in zip(arrays, operands)))
         shape[:] = result.shape
-        return bare(result)
+        return result.reshape([n for n in shape if n != 1])
 
-    given = [lax.optimization_barrier(bare(a)) if target.runs_in_turn else a for a in operands]
+    regroups = target.runs_in_turn
+    given = [lax.optimization_barrier(_regrouped(a)) if regroups else a for a in operands]
     result = lax.cond(test, functools.partial(run, yes), functools.partial(run, no), *given)
     return result.reshape(shape)
+
+
+def _regrouped(a: Array) -> Array:
+    """`a` in another shape, with no axis of size 1.
+
+    It is flat only if nothing else will do. XLA then divides every index in the loop that computes
+    it, which makes a bias or a normalisation several times slower.
+    """
+    sizes = [n for n in a.shape if n != 1]
+    if len(sizes) > 2:
+        return a.reshape(math.prod(sizes[:-1]), sizes[-1])
+    for (axis, n), parts in itertools.product(enumerate(sizes), (2, 3, 5, 7)):
+        if len(sizes) == 2 and n != parts and n % parts == 0:
+            return a.reshape(*sizes[:axis], parts, n // parts, *sizes[axis + 1 :])
+    return a.ravel()
 
 
 def interleave(outer: Sequence[Any], inner: Sequence[Any]) -> tuple[Any, ...]:

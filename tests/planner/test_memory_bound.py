@@ -186,6 +186,12 @@ def assert_each_pass_bounded(name, dtype, f, operands):
         assert_bounded(lambda dy, *a, i=i: jax.vjp(f, *a)[1](dy)[i], *arrays, times=times)
 
 
+@pytest.mark.parametrize("length", [640_000, 640_001])
+def test_one_long_channels_first_signal(length):
+    f, operands = P(SAME, layout="channels_first"), [shaped(1, 64, length), shaped(64, 64, 3)]
+    assert_each_pass_bounded("conv", "float32", f, operands)
+
+
 def resample(x, kernel):
     return jax.lax.conv_general_dilated(x, kernel, (147,), [(1600, 1600)], (160,))
 
