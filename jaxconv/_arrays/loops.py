@@ -1,8 +1,6 @@
 """Indices, boxes and loops, in a program whose size does not grow with the arrays."""
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -129,25 +127,19 @@ def branch(test: Any, yes: Any, no: Any, target: Target, *operands: Array) -> Ar
         shape[:] = result.shape
         return result.reshape([n for n in shape if n != 1])
 
-    regroups = target.runs_in_turn
-    given = [lax.optimization_barrier(_regrouped(a)) if regroups else a for a in operands]
+    given = [lax.optimization_barrier(_as_rows(a)) if target.runs_in_turn else a for a in operands]
     result = lax.cond(test, functools.partial(run, yes), functools.partial(run, no), *given)
     return result.reshape(shape)
 
 
-def _regrouped(a: Array) -> Array:
-    """`a` in another shape, with no axis of size 1.
+def _as_rows(a: Array) -> Array:
+    """`a` with no axis of size 1, and at most two axes.
 
-    It is flat only if nothing else will do. XLA then divides every index in the loop that computes
-    it, which makes a bias or a normalisation several times slower.
+    If it were flat, XLA would divide every index in the loop that computes it, which makes a bias
+    or a normalisation several times slower.
     """
-    sizes = [n for n in a.shape if n != 1]
-    if len(sizes) > 2:
-        return a.reshape(math.prod(sizes[:-1]), sizes[-1])
-    for (axis, n), parts in itertools.product(enumerate(sizes), (2, 3, 5, 7)):
-        if len(sizes) == 2 and n != parts and n % parts == 0:
-            return a.reshape(*sizes[:axis], parts, n // parts, *sizes[axis + 1 :])
-    return a.ravel()
+    a = a.reshape([n for n in a.shape if n != 1])
+    return lax.collapse(a, 0, -1) if a.ndim > 2 else a
 
 
 def interleave(outer: Sequence[Any], inner: Sequence[Any]) -> tuple[Any, ...]:
