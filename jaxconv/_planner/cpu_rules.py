@@ -19,6 +19,8 @@ PRICES: dict[str, float] = json.loads(PRICES_FILE.read_text())["nanoseconds"]
 # one CPU. So their estimates are multiplied by a margin, and other lowerings must promise more.
 MARGINS = {"xla": 0.9, "onednn": 0.9, "onednn_winograd": 0.9}
 
+_WORTH_COMPILING = 5e6  # The nanoseconds at stake, below which an eager call should compile fast.
+
 
 def estimate(plan: Plan) -> float:
     """A plan's nanoseconds, times its margin. They are infinite if a count has no price yet."""
@@ -32,7 +34,7 @@ def _nanoseconds(counts: Counts) -> float:
 def estimate_beside_onednn(plan: Plan) -> float:
     """The estimate by which a plan with oneDNN is compared with the best one without."""
     if plan.onednn_call:  # It wakes its threads even for a pass that XLA would run on one.
-        return estimate(plan) + (5e6 if plan.task.eager else 100_000)  # And it compiles slowly.
+        return estimate(plan) + (_WORTH_COMPILING if plan.task.eager else 100_000)
     # On some versions of JAX, XLA's 2-D kernel gradient takes three times its estimate.
     erratic = plan.lowering == "xla" and plan.task.op is Op.KERNEL_GRAD
     return estimate(plan) * (3 if erratic and plan.task.geometry.rank == 2 else 1)
@@ -65,7 +67,7 @@ def _brief_eager_call(p: Task) -> bool:
     """XLA compiles its convolution in about 15 ms, and any other lowering in 100 to 700."""
     if not (p.eager and on_cpu.has_fast_form(p)):
         return False
-    return _nanoseconds(on_cpu.counts(p, Schedule.at_once(p))) < 5e6
+    return _nanoseconds(on_cpu.counts(p, Schedule.at_once(p))) < _WORTH_COMPILING
 
 
 RULES = [
