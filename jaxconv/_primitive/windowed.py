@@ -61,6 +61,7 @@ class Windowed:
     linear: tuple[Program, Program] | None = None
     vjp: Program | None = None
     like: Problem | None = None  # The pass that checkpoint policies should take it for.
+    by_channel: bool = False  # Whether it takes any number of channels, last, and keeps them apart.
     axes: tuple[Mapped, ...] = ()  # The leading axes that the arrays have, outermost first.
 
     def derived(

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jaxconv
 from jaxconv.compat import torch as F
+from jaxconv.compat.image import resize
 from tests.helpers import assert_close, random, swap
 
 SIZE = (6, 10)  # No other array has as many elements as an image of 8 channels.
@@ -46,6 +48,17 @@ def pooled(x):
     )
 
 
+def our_pools(x):
+    maxima, pixels = F.max_pool2d(x, (3, 5), 1, (1, 2), return_indices=True)
+    options = {"stride": 1, "padding": "SAME", "padding_mode": "reflect"}
+    means = jax.vmap(lambda a: jaxconv.avg_pool(a, (2, 3), layout="channels_first", **options))(x)
+    return maxima + pixels / 60 + means + F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+
+
+def with_two_tangents(f, x):
+    return jax.vmap(lambda dx: jax.jvp(f, (x,), (dx,))[1])(jnp.stack([x, jnp.sin(x)])).sum(0)
+
+
 # Each keeps the shape (N, 8, *SIZE), and needs no transpose.
 CARRIED = {
     "activations": lambda x: jax.nn.relu(x) + jax.nn.gelu(x) * jax.nn.softplus(x) - jax.nn.elu(x),
@@ -60,6 +73,11 @@ CARRIED = {
     "zero padding": lambda x: jnp.pad(x[:, :, 1:, :8], [(0, 0), (0, 0), (0, 1), (2, 0)]),
     "repeat": lambda x: x[:, :, ::2].repeat(2, 2),
     "rule": lambda x: with_an_axis_in_its_rule(2, x, per_channel(x)[None]),
+    "gather": lambda x: x[:, :, np.array([5, 0, 0, 3, 2, 1])][:, np.arange(8) * 3 % 8],
+    "JAX's resize": lambda x: jax.image.resize(x[:, :, :4, :7], x.shape, "nearest"),
+    "our resize": lambda x: jax.vmap(lambda a: resize(a[:5, :4], a.shape, "cubic"))(x),
+    "interpolate": lambda x: F.interpolate(F.adaptive_avg_pool2d(x, (4, 7)), SIZE, mode="bilinear"),
+    "our pools": our_pools,
     "16 bits": lambda x: (x > 0).astype("bfloat16").astype("float32") * x,
 }
 NOT_CARRIED = {
@@ -68,7 +86,12 @@ NOT_CARRIED = {
     "regrouped": lambda x: x.reshape(-1, 8, 4, 15)[..., ::-1].reshape(x.shape),
     "mixed": lambda x: x.reshape(-1, 6, 8, 10).swapaxes(1, 2) + x,
     "cumsum": lambda x: jnp.cumsum(x, 3) / 4,
-    "gather": lambda x: x[:, :, np.array([5, 0, 0, 3, 2, 1])],
+    "gather on two axes": lambda x: x[:, :, np.eye(6, 10, dtype=int), np.arange(10)[::-1]],
+    "gather of rank 3": lambda x: x.reshape(-1, 8, 60)[..., np.arange(60).reshape(10, 6).T],
+    "lookup": lambda x: jnp.array([0.5, -2.0])[(x > 0).astype(int)] * x,
+    "pool across channels": lambda x: jaxconv.max_pool(x, (2, 3), stride=1, padding="SAME"),
+    "pool with lanes": lambda x: with_two_tangents(lambda x: F.max_pool2d(x, 3, 1, 1), x),
+    "unpool": lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
     "einsum": lambda x: jnp.einsum("nchw,nkhw,nkij->ncij", x, x, x) / 99,
     "mask": lambda x: jnp.where(np.arange(x.size).reshape(x.shape) % 7 > 2, x, 0),
     "flip": lambda x: x[:, ::-1, ::-1],

@@ -152,5 +152,6 @@ def _run(pool: Pool, program: windowed.Program, *arrays: Array) -> Array:
         (windowed.Cell((*size, channels), result),),
         rows=max(g.extended().pixels, g.windows),
         linear=linear,
+        by_channel=True,
     )
     return windowed.run(f, len(batch), *arrays)[0]

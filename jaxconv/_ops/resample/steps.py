@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +43,10 @@ class Steps:
     @property
     def T(self) -> "Steps":
         return dataclasses.replace(self, transposed=not self.transposed)
+
+    def along(self, axes: Sequence[int]) -> "Steps":
+        """The same steps, with the one along axis `i` moved to `axes[i]`."""
+        return dataclasses.replace(self, bands=tuple((axes[i], band) for i, band in self.bands))
 
     def __call__(self, target: Target, x: Array) -> list[Array]:
         bands = {axis: band.transposed if self.transposed else band for axis, band in self.bands}

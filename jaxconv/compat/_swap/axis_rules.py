@@ -1,19 +1,33 @@
 """How to run an operation on arrays whose axes are stored in another order.
 
-Axis `i` of an operand is stored as axis `order[i]`. A rule takes that order, the operand's shape
-and the operation's parameters. It returns the parameters that change for the stored arrays, and the
-order of the results. It returns None if the operation needs a real transpose.
+Axis `i` of an operand is stored as axis `order[i]`. A rule takes that order, the operands' shapes
+and the operation's parameters. It returns None if the operation needs a real transpose.
 """
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from jax import lax
+
+from jaxconv._ops.resample.steps import Steps
+from jaxconv._primitive import windowed
 from jaxconv._spec.sizes import Shape
 
 Params = dict[str, Any]
-AxisRule = Callable[[Shape, Shape, Params], tuple[Params, Shape] | None]
+
+
+class Reordered(NamedTuple):
+    """The same operation, on stored arrays."""
+
+    changes: Params
+    results: Shape  # The order in which they are stored.
+    operands: Shape | None = None  # The order that it needs, if that is not the given one.
+
+
+AxisRule = Callable[[Shape, list[Shape], Params], Reordered | None]
 
 _ELEMENTWISE = """
     abs add add_any and atan2 ceil clamp conj convert_element_type copy cos div eq erf erfc exp exp2
@@ -36,29 +50,45 @@ def _ranks(keys: Sequence[Any]) -> Shape:
 def _per_axis(*names: str) -> AxisRule:
     """For an operation that keeps the axes, and whose parameters `names` have a value for each."""
 
-    def rule(order: Shape, _: Shape, params: Params) -> tuple[Params, Shape]:
-        return {name: params[name] and stored(params[name], order) for name in names}, order
+    def rule(order: Shape, _: list[Shape], params: Params) -> Reordered:
+        changes = {name: params[name] and stored(params[name], order) for name in names}
+        return Reordered(changes, order)
 
     return rule
 
 
 def _along(name: str) -> AxisRule:
     """For an operation that keeps the axes, and whose parameter `name` is one of them."""
-    return lambda order, _, params: ({name: order[params[name]]}, order)
+    return lambda order, _, params: Reordered({name: order[params[name]]}, order)
 
 
 def _dropping(name: str) -> AxisRule:
     """For an operation that removes the axes in its parameter `name`."""
 
-    def rule(order: Shape, _: Shape, params: Params) -> tuple[Params, Shape]:
+    def rule(order: Shape, _: list[Shape], params: Params) -> Reordered:
         kept = [place for axis, place in enumerate(order) if axis not in params[name]]
-        return {name: tuple(sorted(order[axis] for axis in params[name]))}, _ranks(kept)
+        return Reordered({name: tuple(sorted(order[axis] for axis in params[name]))}, _ranks(kept))
 
     return rule
 
 
-def _rev(order: Shape, _: Shape, params: Params) -> tuple[Params, Shape]:
-    return {"dimensions": tuple(order[axis] for axis in params["dimensions"])}, order
+def _rev(order: Shape, _: list[Shape], params: Params) -> Reordered:
+    return Reordered({"dimensions": tuple(order[axis] for axis in params["dimensions"])}, order)
+
+
+def _gather(order: Shape, shapes: list[Shape], params: Params) -> Reordered | None:
+    """Only for a list of indices along one axis, as in a nearest resize."""
+
+    def along(axis: int) -> lax.GatherDimensionNumbers:
+        others = tuple(i for i in range(len(order)) if i != axis)
+        return lax.GatherDimensionNumbers(others, (axis,), (axis,))
+
+    numbers, (operand, indices) = params["dimension_numbers"], map(len, shapes)
+    axis = min(numbers.start_index_map, default=0)
+    if not operand == len(order) > indices == 2 or numbers != along(axis):
+        return None
+    sizes = stored(params["slice_sizes"], order)
+    return Reordered({"dimension_numbers": along(order[axis]), "slice_sizes": sizes}, order)
 
 
 def _with_new_axes(places: dict[int, int], ndim: int) -> Shape:
@@ -69,14 +99,14 @@ def _with_new_axes(places: dict[int, int], ndim: int) -> Shape:
     return _ranks(list(zip(keys[1:], range(ndim))))
 
 
-def _broadcast(order: Shape, _: Shape, params: Params) -> tuple[Params, Shape] | None:
+def _broadcast(order: Shape, _: list[Shape], params: Params) -> Reordered:
     shape, axes = params["shape"], params["broadcast_dimensions"]
     result = _with_new_axes(dict(zip(axes, order)), len(shape))
     moved = tuple(sorted(result[axis] for axis in axes))
-    return {"shape": stored(shape, result), "broadcast_dimensions": moved}, result
+    return Reordered({"shape": stored(shape, result), "broadcast_dimensions": moved}, result)
 
 
-def _reshape(order: Shape, shape: Shape, params: Params) -> tuple[Params, Shape] | None:
+def _reshape(order: Shape, shapes: list[Shape], params: Params) -> Reordered | None:
     """Any axis may be split, but axes are merged only if they are stored side by side."""
 
     def starts(sizes: Shape) -> dict[int, int]:
@@ -84,14 +114,32 @@ def _reshape(order: Shape, shape: Shape, params: Params) -> tuple[Params, Shape]
         products = itertools.accumulate(sizes, operator.mul, initial=1)
         return {before: axis for axis, (before, n) in enumerate(zip(products, sizes)) if n > 1}
 
-    old, new = starts(shape), starts(params["new_sizes"])
+    old, new = starts(shapes[0]), starts(params["new_sizes"])
     places = dict(zip(old, _ranks([order[axis] for axis in old.values()])))
     merged = ((a, b) for a, b in itertools.pairwise(old) if b not in new)
     if params["dimensions"] is not None or any(places[b] != places[a] + 1 for a, b in merged):
         return None
     anchors = {axis: places[before] for before, axis in new.items() if before in old}
     result = _with_new_axes(anchors, len(params["new_sizes"]))
-    return {"new_sizes": stored(params["new_sizes"], result)}, result
+    return Reordered({"new_sizes": stored(params["new_sizes"], result)}, result)
+
+
+def _windowed(order: Shape, shapes: list[Shape], params: Params) -> Reordered | None:
+    """For jaxconv's own resampling, and for its pools of channels-first images."""
+    f, last = params["function"], len(order) - 1
+    n, cell, changes = len(f.axes), f.results[0], {}
+    if any(axis != f.batched for axis in f.axes):
+        return None
+    if isinstance(f.compute, Steps) and order[:n] == tuple(range(n)):
+        steps = f.compute.along([place - len(order) for place in order])
+        changes = {"compute": steps, "linear": (steps, steps.T)}
+    elif f.by_channel and n and shapes[0][-1] == 1 and order[n - 1] == last:
+        # Such a pool sees `(..., C, *size, 1)`, and runs as well on `(..., 1, *size, C)`.
+        order = (*range(n - 1), last, *range(n, last), n - 1)
+    else:
+        return None
+    results = (cell._replace(shape=stored(shapes[0][:n] + cell.shape, order)[n:]),)
+    return Reordered({"function": dataclasses.replace(f, results=results, **changes)}, order, order)
 
 
 RULES: dict[str, AxisRule] = {
@@ -107,7 +155,9 @@ RULES: dict[str, AxisRule] = {
     "concatenate": _along("dimension"),
     "split": _along("axis"),
     "rev": _rev,
+    "gather": _gather,
     "squeeze": _dropping("dimensions"),
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
+    windowed.primitive.name: _windowed,
 }

@@ -93,11 +93,10 @@ class Views:
                 return self.call(core.jaxpr_as_fun(inner), *args)
         if image is not None and name in RULES:
             order = self._view(image).order
-            if found := RULES[name](order, image.shape, params):
-                changes, out = found
-                sources = [self._stored(a, order) for a in args]
-                results = self._bind(primitive, sources, _without_sharding(params) | changes)
-                return jax.tree.map(lambda a: self._viewed(a, out), results)
+            if found := RULES[name](order, list(map(np.shape, args)), params):
+                sources = [self._stored(a, found.operands or order) for a in args]
+                results = self._bind(primitive, sources, _without_sharding(params) | found.changes)
+                return jax.tree.map(lambda a: self._viewed(a, found.results), results)
         result = self._bind(primitive, args, params)
         if name == "rev" and _is_plain(jax.typeof(result)):
             source, order, flips = self._view(args[0])
