@@ -140,3 +140,9 @@ def window_reader(x: Array, p: Task) -> Callable[[Block], Array]:
         return take_runs(rows, row, windows[-1] * g.stride[-1] * channels, g.kernel[-1] * channels)
 
     return read_runs
+
+
+def along_axis(axis: int, ndim: int) -> lax.GatherDimensionNumbers:
+    """The numbers of a gather that takes a list of indices along one axis, and keeps the others."""
+    others = tuple(i for i in range(ndim) if i != axis)
+    return lax.GatherDimensionNumbers(others, (axis,), (axis,))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxconv._arrays.gather import along_axis
 from jaxconv._arrays.loops import VECTOR, Index, materialize, sum_terms
 from jaxconv._ops.resample.band import Band
 from jaxconv._primitive import windowed
@@ -75,8 +76,7 @@ class Steps:
 def _along(x: Array, axis: int, band: Band) -> Array:
     """`y[i] = sum(weights[t, i] * x[pixels[t, i]] for t in taps)` along `axis`, as one loop."""
     pixels, weights = band.tables()
-    others = tuple(i for i in range(x.ndim) if i != axis)
-    numbers = lax.GatherDimensionNumbers(others, (axis,), (axis,))
+    numbers = along_axis(axis, x.ndim)
     sizes = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
 
     def read(tap: Index) -> Array:
@@ -88,7 +88,7 @@ def _along(x: Array, axis: int, band: Band) -> Array:
     weights = weights.astype(np.finfo(wide).dtype)
 
     def term(tap: Index) -> Array:
-        weight = jnp.expand_dims(_row(weights, tap), others)
+        weight = jnp.expand_dims(_row(weights, tap), numbers.offset_dims)
         product = read(tap).astype(wide) * weight.astype(wide)
         is_full = isinstance(tap, int) and weights[tap].all()
         return product if is_full else jnp.where(weight != 0, product, 0)  # 0 * NaN would be NaN.

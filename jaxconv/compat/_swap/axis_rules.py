@@ -10,8 +10,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax import lax
-
+from jaxconv._arrays.gather import along_axis
 from jaxconv._ops.resample.steps import Steps
 from jaxconv._primitive import windowed
 from jaxconv._spec.sizes import Shape
@@ -78,17 +77,13 @@ def _rev(order: Shape, _: list[Shape], params: Params) -> Reordered:
 
 def _gather(order: Shape, shapes: list[Shape], params: Params) -> Reordered | None:
     """Only for a list of indices along one axis, as in a nearest resize."""
-
-    def along(axis: int) -> lax.GatherDimensionNumbers:
-        others = tuple(i for i in range(len(order)) if i != axis)
-        return lax.GatherDimensionNumbers(others, (axis,), (axis,))
-
-    numbers, (operand, indices) = params["dimension_numbers"], map(len, shapes)
+    numbers, (operand, indices), ndim = params["dimension_numbers"], shapes, len(order)
     axis = min(numbers.start_index_map, default=0)
-    if not operand == len(order) > indices == 2 or numbers != along(axis):
+    order_is_the_operands = len(operand) == ndim and len(indices) != ndim
+    if not order_is_the_operands or len(indices) != 2 or numbers != along_axis(axis, ndim):
         return None
-    sizes = stored(params["slice_sizes"], order)
-    return Reordered({"dimension_numbers": along(order[axis]), "slice_sizes": sizes}, order)
+    numbers, sizes = along_axis(order[axis], ndim), stored(params["slice_sizes"], order)
+    return Reordered({"dimension_numbers": numbers, "slice_sizes": sizes}, order)
 
 
 def _with_new_axes(places: dict[int, int], ndim: int) -> Shape:
