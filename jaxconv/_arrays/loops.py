@@ -42,6 +42,13 @@ def unravel(index: Index, shape: Shape) -> list[Index]:
     return coordinates[::-1]
 
 
+def entry(table: np.ndarray, index: Index) -> Any:
+    """`table[index]`. A static index into integers gives a Python int, and so stays static."""
+    if not isinstance(index, int):
+        return lax.dynamic_index_in_dim(table, index, 0, False)
+    return int(table[index]) if table.ndim == 1 and table.dtype.kind == "i" else table[index]
+
+
 def _starts(start: Sequence[Index], ndim: int) -> list[Array]:
     return [jnp.asarray(i, np.int32) for i in (*start, *[0] * (ndim - len(start)))]
 

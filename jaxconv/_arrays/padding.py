@@ -1,10 +1,12 @@
 """Padding modes other than zeros, and their transposes, without gather or scatter."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxconv._arrays import workarounds
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import ceil_div
 
@@ -72,9 +74,16 @@ def lead_in_transpose(head: Array, axis: int, mode: str, n: int) -> Array:
     return jnp.flip(continuation_transpose(jnp.flip(head, axis), axis, mode, n), axis)
 
 
-def extend(x: Array, g: Geometry) -> Array:
-    """Takes `x` of shape `(N, *g.size, C)` to `(N, *g.extended().size, C)`."""
-    for axis, a in enumerate(g.axes, 1):
+def padded(x: Array, g: Geometry, fill: Any, first_axis: int = 1) -> Array:
+    """`x` with all its padding, in which `fill` stands for the zeros."""
+    amounts = [(0, 0, 0)] * x.ndim
+    amounts[first_axis : first_axis + g.rank] = [(*pair, 0) for pair in g.extended().padding]
+    return workarounds.pad(extend(x, g, first_axis), jnp.asarray(fill, x.dtype), amounts)
+
+
+def extend(x: Array, g: Geometry, first_axis: int = 1) -> Array:
+    """Takes the spatial axes of `x` from `g.size` to `g.extended().size`."""
+    for axis, a in enumerate(g.axes, first_axis):
         if a.mode != "zeros":
             head = lead_in(x, axis, a.mode, max(a.low, 0))
             tail = continuation(x, axis, a.mode, max(a.high, 0))

@@ -14,16 +14,24 @@ from jaxconv._arrays.loops import UNROLL, Index, read, unravel
 from jaxconv._arrays.overlap_add import terms_per_pixel
 from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.sizes import known
 from jaxconv._spec.target import Target
 
 
 def tap_slicer(x: Array, g: Geometry) -> Callable[[Index], Array]:
     """The function from a tap's number to what it reads in every window."""
-    padded = pad_zeros(x, g.padding)
+    return slicer(pad_zeros(x, g.padding), g)
+
+
+def slicer(padded: Array, g: Geometry, first_axis: int = 1) -> Callable[[Index], Array]:
+    """`tap_slicer` for an image that holds its padding, and whose spatial axes may lie anywhere."""
+    strides = [1] * padded.ndim
+    strides[first_axis : first_axis + g.rank] = _stride(g)
 
     def read_tap(tap: Index) -> Array:
-        box = read(padded, [0, *_offset(tap, g)], (x.shape[0], *_reach(g)))
-        return lax.slice(box, (0,) * x.ndim, box.shape, (1, *_stride(g), 1))
+        start = [*[0] * first_axis, *_offset(tap, g)]
+        box = read(padded, start, (*padded.shape[:first_axis], *_reach(g)))
+        return lax.slice(box, (0,) * padded.ndim, box.shape, strides)
 
     return read_tap
 
@@ -31,6 +39,20 @@ def tap_slicer(x: Array, g: Geometry) -> Callable[[Index], Array]:
 def tap_reader(x: Array, g: Geometry, target: Target) -> Callable[[Index], Array]:
     """The faster way to read taps: a gather on a CPU, and slices on an accelerator."""
     return (tap_gatherer if target.is_cpu else tap_slicer)(x, g)
+
+
+def in_rows(g: Geometry, batch: int, target: Target) -> tuple[Geometry, int]:
+    """For a lone long row of windows: `g` with whole shorter rows, and their length. Else `(g, 0)`.
+
+    XLA splits a loop's outermost axis among the cores. If that is also the innermost and the parts
+    are unequal, the loop is not vectorised, and one more sample can make it ten times slower.
+    """
+    if not (target.is_cpu and known(batch) * g.windows == g.out[-1] > 2**14):
+        return g, 0
+    row = next((n for n in range(2048, 127, -1) if g.windows % n == 0), 1024)
+    *outer, a = g.axes
+    spare = -a.out % row * a.stride
+    return Geometry((*outer, a.replace(high=a.high + spare))), row
 
 
 def place(values: Array, tap: int, g: Geometry) -> Array:

@@ -1,5 +1,6 @@
 """Ways round faults that JAX has before version 0.12. No other file asks for JAX's version."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -48,6 +49,22 @@ def apart_from_convolution(image: Array, other: Array, target: Target) -> tuple[
     if target.is_cpu:
         return lax.optimization_barrier(image), lax.optimization_barrier(other)
     return lax.optimization_barrier(image) if _OLD_JAX else image, other
+
+
+def unfused(compute: Callable[[], Array]) -> Array:
+    """`compute()`, which XLA stores. An old JAX fuses across a barrier, but not a branch."""
+    if not _OLD_JAX:
+        return lax.optimization_barrier(compute())
+    traced = jax.jit(compute)
+    like = traced.eval_shape()
+    return lax.cond(lax.optimization_barrier(True), traced, lambda: jnp.zeros_like(like))
+
+
+def pad(a: Array, fill: Any, amounts: Any) -> Array:
+    """`lax.pad`. An old JAX fails on the gradient of `fill`, unless `a` has one too."""
+    if _OLD_JAX and isinstance(fill, jax.core.Tracer):
+        a = jnp.where(True, a, fill)
+    return lax.pad(a, fill, amounts)
 
 
 def library_is_right(op: Any) -> bool:

@@ -8,9 +8,18 @@ import functools
 
 from jax import Array, lax
 
-from jaxconv._arrays import gemm, partial_sums
+from jaxconv._arrays import gemm, partial_sums, shifts
 from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.loops import UNROLL, Index, materialize, read, sum_terms, unravel
+from jaxconv._arrays.loops import (
+    CHUNK,
+    UNROLL,
+    VECTOR,
+    Index,
+    materialize,
+    read,
+    sum_terms,
+    unravel,
+)
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.schedule import Counts, Schedule, padded_bytes, running_total_bytes
 from jaxconv._arrays.workarounds import as_bits, from_bits
@@ -21,7 +30,7 @@ _WIDEST = 8
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    g = p.geometry
+    g, row = shifts.in_rows(p.geometry, p.batch, p.target)
     padded = as_bits(x)
     if any(map(any, g.padding)):
         padded = materialize(lambda: pad_zeros(as_bits(x), g.padding), p.target)
@@ -33,13 +42,15 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         start = [0, *(t * d for t, d in zip(tap, g.dilation)), 0, channel]
         pixels = read(_by_group(padded, p), start, (p.batch, *reach, p.groups, 1))
         pixels = lax.slice(pixels, (0,) * pixels.ndim, pixels.shape, (1, *g.stride, 1, 1))
+        pixels = pixels.reshape(-1, row, p.groups, 1) if row else pixels
         weight = lax.broadcast_to_rank(read(weights, [number], (1,)), pixels.ndim)
         return from_bits(pixels, x.dtype).astype(p.accumulator) * weight
 
     def total(padded: Array) -> Array:
-        return sum_terms(len(weights), functools.partial(term, padded)).astype(p.dtype)
+        return sum_terms(len(weights), functools.partial(term, padded), _unroll(p)).astype(p.dtype)
 
-    return materialize(total, p.target, padded)
+    y = materialize(total, p.target, padded)
+    return y.reshape(-1, p.features)[: p.geometry.windows] if row else y
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
@@ -50,6 +61,11 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     return total.reshape(-1, p.groups, p.group_channels, p.group_features).swapaxes(1, 2)
 
 
+def _unroll(p: Task) -> int:
+    """LLVM does not vectorise a long sum over a few interleaved features."""
+    return 2 * CHUNK if 1 < p.features < VECTOR else UNROLL
+
+
 def _by_group(a: Array, p: Problem) -> Array:
     return a.reshape(*a.shape[:-1], p.groups, -1)
 
@@ -57,8 +73,9 @@ def _by_group(a: Array, p: Problem) -> Array:
 def _schedule(p: Task) -> Schedule:
     if p.op is Op.KERNEL_GRAD:
         return partial_sums.schedule(p)
-    total = running_total_bytes(p, p.geometry.taps * p.group_channels > UNROLL)
-    return Schedule.at_once(p, (padded_bytes(p) or p.nbytes("x")) + total)
+    total = running_total_bytes(p, p.geometry.taps * p.group_channels > _unroll(p))
+    cropped = p.nbytes("y") * (shifts.in_rows(p.geometry, p.batch, p.target)[0] != p.geometry)
+    return Schedule.at_once(p, (padded_bytes(p) or p.nbytes("x")) + max(total, cropped))
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:
@@ -68,6 +85,7 @@ def _counts(p: Task, schedule: Schedule) -> Counts:
     # LLVM cannot vectorise small groups unless together they fill whole vectors.
     small = p.group_features <= 4 and p.group_channels * p.group_features > 1
     ragged = small and 1 < p.groups < 16 and p.groups not in (4, 8)
+    ragged |= p.features == p.groups in (2, 3) and g.stride[-1] > 1  # Nor a few strided channels.
     if p.op is Op.KERNEL_GRAD:
         kind = "ragged" if ragged or p.group_features not in (1, 4, 8) else "aligned"
         return {
@@ -75,13 +93,10 @@ def _counts(p: Task, schedule: Schedule) -> Counts:
             f"grouped_kernel_grad_{kind}_product": products,
             "partial_sum_byte": schedule.workspace,
         }
-    # The cores get unequal parts of a lone row of odd length, and then a loop runs unvectorised.
-    odd = terms > UNROLL * p.windows and p.windows == g.out[-1] > 2**14 and p.windows % 2
     scattered = g.stride[-1] > 1 or (p.groups == 1 and p.channels > 1)
     return {
         "grouped_product": products,
         "grouped_row_product": products / g.out[-1],
-        "grouped_odd_row_product": products * odd,
         "grouped_ragged_product": products * ragged,
         "grouped_scattered_pixel": terms * p.groups * scattered,
         "grouped_padded_element": p.known_batch * g.reach * p.channels,

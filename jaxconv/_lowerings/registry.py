@@ -1,6 +1,7 @@
 """Every lowering, by the name that `algorithm` takes."""
 
 from jaxconv._lowerings import depthwise, grouped, im2col, planar, polyphase, reshape
+from jaxconv._lowerings.banded import passes as banded
 from jaxconv._lowerings.fft import passes as fft
 from jaxconv._lowerings.onednn import passes as onednn
 from jaxconv._lowerings.winograd import passes as winograd
@@ -13,6 +14,7 @@ LOWERINGS = {
     "grouped": grouped.LOWERING,
     "planar": planar.LOWERING,
     "polyphase": polyphase.LOWERING,
+    "banded": banded.LOWERING,
     "winograd": winograd.LOWERING,
     "fft": fft.LOWERING,
     "xla": xla.LOWERING,

@@ -44,6 +44,10 @@ def _planar_patches(p: Task) -> bool:
     return p.taps_first and LOWERINGS["planar"].worth_trying(p)
 
 
+def _resampled_signal(p: Task) -> bool:
+    return p.geometry.inflated and LOWERINGS["banded"].worth_trying(p)
+
+
 def _wide_pointwise(p: Task) -> bool:
     g = p.geometry
     return g.rank == 2 and g.taps == p.groups == 1 and min(p.channels, p.features) >= 16
@@ -73,6 +77,7 @@ def _brief_eager_call(p: Task) -> bool:
 RULES = [
     Rule("planar", "channels-first columns are rows of positions", _planar_patches),
     PATCHES,
+    Rule("banded", "the phases of few channels make one wide GEMM", _resampled_signal),
     HOLES,
     SPLIT_IMAGES,
     Rule("xla", "a brief eager call would spend its time compiling", _brief_eager_call),

@@ -84,7 +84,7 @@ def test_winograd_is_picked_only_where_its_rounding_is_acceptable(without_onednn
         ((4, 30, 26, 128), (3, 3, 4, 128), {"groups": 32}, "grouped grouped grouped"),
         ((4, 224, 224, 3), (16, 16, 1, 768), {"groups": 3, "stride": 12}, "im2col planar im2col"),
         ((4, 120, 100, 3), (7, 6, 3, 64), {"stride": 2}, "xla planar im2col"),
-        ((1, 500, 400, 1), (9, 7, 1, 1), {}, "grouped grouped im2col"),
+        ((1, 500, 400, 1), (9, 7, 1, 1), {}, "grouped grouped banded"),
         # Three groups of two features fill no vector.
         ((5, 1100, 3), (170, 1, 6), {"groups": 3}, "im2col grouped im2col"),
         # XLA's 1x1 layers are one GEMM too, or else slower.

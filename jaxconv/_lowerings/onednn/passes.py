@@ -65,7 +65,13 @@ def _call(p: Task) -> str:
 
 
 def _worth_trying(p: Task) -> bool:
-    """Its vectors would be mostly empty with a few channels, or with ragged groups."""
+    """Its vectors would be mostly empty with a few channels, or with ragged groups.
+
+    On a long row of one channel, its time can grow with the square of the length.
+    """
+    read = {Op.FORWARD: p.channels, Op.INPUT_GRAD: p.features}.get(p.op)
+    if read == 1 and p.geometry.size[-1] > 2**16:
+        return False
     dense = p.groups == 1 or forward.is_depthwise(p)
     regular = dense or p.group_channels % 4 == p.group_features % 4 == 0
     return regular and max(p.channels, p.features) >= 8

@@ -18,9 +18,10 @@ from jax import Array, lax
 from jaxconv._arrays import gather, loops, shifts
 from jaxconv._arrays.loops import CHUNK, UNROLL, VECTOR, Index, materialize, positions, sum_terms
 from jaxconv._arrays.overlap_add import sum_over_windows
-from jaxconv._arrays.padding import pad_zeros
+from jaxconv._arrays.padding import pad_zeros, padded
 from jaxconv._arrays.workarounds import library_is_right
 from jaxconv._spec import dtypes
+from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import ceil_div
 from jaxconv._spec.target import Target
@@ -32,7 +33,7 @@ def maximum(x: Array, g: Geometry, target: Target) -> Array:
     least = lowest(x.dtype)
     if _by_reduce_window(x, g, target, lax.max):
         return _reduce_window(x, least, _spelled(lax.max, g, target), g)
-    return _over_taps(lambda read: sum_terms(g.taps, read, add=lax.max), g, target, least, x)
+    return _combined(lax.max, x, g, target)
 
 
 def winners(x: Array, g: Geometry, target: Target) -> Array:
@@ -62,6 +63,8 @@ def collect(dx: Array, won: Array | None, g: Geometry, target: Target) -> Array:
     wide = dtypes.widened(dx.dtype)
     if won is None and _by_reduce_window(dx, g, target, lax.add):
         return _reduce_window(dx.astype(wide), np.zeros((), wide), _spelled(lax.add, g, target), g)
+    if won is None:
+        return _combined(lax.add, dx, g, target)
 
     def total(read: Reader) -> Array:
         return sum_terms(g.taps, lambda t: _if_won(read(t), won, t).astype(wide))
@@ -95,11 +98,13 @@ def spread(dy: Array, won: Array | None, g: Geometry, target: Target) -> Array:
 
 def _spread_mirrored(dy: Array, won: Array | None, g: Geometry, target: Target) -> Array:
     """At stride 1, the windows that cover a pixel are a window of `dy`, with the taps reversed."""
+    if won is None:
+        return _combined(lax.add, dy, g.mirrored(), target)
 
-    def total(read: Reader, read_winner: Reader = lambda tap: None) -> Array:
+    def total(read: Reader, read_winner: Reader) -> Array:
         return sum_terms(g.taps, lambda t: _if_won(read(t), read_winner(t), g.taps - 1 - t))
 
-    return _over_taps(total, g.mirrored(), target, 0, dy, *([] if won is None else [won]))
+    return _over_taps(total, g.mirrored(), target, 0, dy, won)
 
 
 def _spread_by_cell(dy: Array, won: Array | None, g: Geometry, target: Target) -> Array:
@@ -128,7 +133,7 @@ def _spread_by_cell(dy: Array, won: Array | None, g: Geometry, target: Target) -
 
     total = add() if won is None and max(counts) == 1 else materialize(add, target)
     size = list(map(operator.mul, cells, g.stride))
-    margins = [(-a.low, a.size + a.low - padded) for a, padded in zip(g.axes, size)]
+    margins = [(-a.low, a.size + a.low - n) for a, n in zip(g.axes, size)]
     return pad_zeros(total.reshape(n, *size, channels), margins)
 
 
@@ -154,6 +159,38 @@ def lowest(dtype: np.dtype) -> np.ndarray:
     return infinity if np.isinf(infinity) else np.asarray(jnp.finfo(dtype).min)
 
 
+def _combined(op: Any, x: Array, g: Geometry, target: Target) -> Array:
+    """Each window's maximum or sum, for `lax.max` or `lax.add`."""
+    fill, dtype = (lowest(x.dtype), x.dtype) if op is lax.max else (0, dtypes.widened(x.dtype))
+    long = any(2 * CHUNK < a.kernel == g.taps and a.out > CHUNK * a.dilation for a in g.axes)
+    if long and g.unit_stride and g.reach <= 4 * g.pixels:
+        return _by_runs(op, padded(x, g, fill), g, target)
+    rows, row = shifts.in_rows(g, x.shape[0], target)
+
+    def total(read: Reader) -> Array:
+        shape = (-1, row, x.shape[-1]) if row else (x.shape[0], *g.out, x.shape[-1])
+        return sum_terms(g.taps, lambda tap: read(tap).reshape(shape).astype(dtype), add=op)
+
+    y = _over_taps(total, rows, target, fill, x)
+    return y.reshape(1, *rows.out, -1)[..., : g.out[-1], :] if row else y
+
+
+def _by_runs(op: Any, image: Array, g: Geometry, target: Target) -> Array:
+    """A long window along one axis from runs of `CHUNK` taps, which its neighbours share."""
+    axis, (count, rest) = g.kernel.index(g.taps), divmod(g.taps, CHUNK)
+    a = g.axes[axis]
+
+    def along(x: Array, taps: int, gap: int, first: int, out: int) -> Array:
+        axes = [Axis(n, 1) for n in x.shape[1:-1]]
+        windows = Axis(axes[axis].size, taps, 1, gap * a.dilation, -first * a.dilation)
+        axes[axis] = windows.fitted(out)
+        return _combined(op, x, Geometry(tuple(axes)), target)
+
+    runs = along(image, CHUNK, 1, 0, a.out + (count - 1) * CHUNK * a.dilation)
+    y = along(runs, count, CHUNK, 0, a.out)
+    return op(y, along(image, rest, 1, count * CHUNK, a.out)) if rest else y
+
+
 def _over_taps(
     compute: Callable[..., Array], g: Geometry, target: Target, fill: Any, *images: Array
 ) -> Array:
@@ -164,9 +201,9 @@ def _over_taps(
     """
     long_rows = target.runs_in_turn and images[0].shape[-1] >= VECTOR
     gathers = long_rows or (target.devices == 1 and g.reach > 4 * max(g.pixels, g.windows))
-    if not gathers and any(map(any, g.padding)):
+    if not gathers and any(max(pair) > 0 for pair in g.padding):
         # Fused into the slices, the padding can make them a hundred times slower.
-        pad = functools.partial(_padded, fill=fill, g=g)
+        pad = functools.partial(padded, fill=fill, g=g)
         images = tuple(materialize(pad, target, a) for a in images)
         g = g.map(lambda a: a.replace(size=a.padded, low=0, high=0))
 
@@ -205,14 +242,9 @@ def _added(a: Array, b: Array) -> Array:
     return lax.select(lax.ne(a, a), a, a + b)
 
 
-def _padded(x: Array, fill: Any, g: Geometry) -> Array:
-    amounts = [(0, 0, 0), *((*pair, 0) for pair in g.padding), (0, 0, 0)]
-    return lax.pad(x, jnp.asarray(fill, x.dtype), amounts)
-
-
 def _reduce_window(x: Array, initial: np.ndarray, operation: Any, g: Geometry) -> Array:
     if any(min(pair) < 0 for pair in g.padding):  # lax's gradient does not crop.
-        x, g = _padded(x, initial, g), g.map(lambda a: a.replace(low=0, high=0))
+        x, g = padded(x, g, initial), g.map(lambda a: a.replace(low=0, high=0))
     kernel, stride, dilation = ((1, *each, 1) for each in (g.kernel, g.stride, g.dilation))
     padding = [(0, 0), *g.padding, (0, 0)]
     return lax.reduce_window(x, initial, operation, kernel, stride, padding, None, dilation)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.gather import along_axis
-from jaxconv._arrays.loops import VECTOR, Index, materialize, sum_terms
+from jaxconv._arrays.loops import VECTOR, Index, entry, materialize, sum_terms
 from jaxconv._ops.resample.band import Band
 from jaxconv._primitive import windowed
 from jaxconv._primitive.leading_axes import Mapped
@@ -80,7 +80,7 @@ def _along(x: Array, axis: int, band: Band) -> Array:
     sizes = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
 
     def read(tap: Index) -> Array:
-        return lax.gather(x, _row(pixels, tap)[:, None], numbers, sizes, mode="promise_in_bounds")
+        return lax.gather(x, entry(pixels, tap)[:, None], numbers, sizes, mode="promise_in_bounds")
 
     if band.copies:
         return read(0)
@@ -88,13 +88,9 @@ def _along(x: Array, axis: int, band: Band) -> Array:
     weights = weights.astype(np.finfo(wide).dtype)
 
     def term(tap: Index) -> Array:
-        weight = jnp.expand_dims(_row(weights, tap), numbers.offset_dims)
+        weight = jnp.expand_dims(entry(weights, tap), numbers.offset_dims)
         product = read(tap).astype(wide) * weight.astype(wide)
         is_full = isinstance(tap, int) and weights[tap].all()
         return product if is_full else jnp.where(weight != 0, product, 0)  # 0 * NaN would be NaN.
 
     return sum_terms(band.taps, term)
-
-
-def _row(table: np.ndarray, tap: Index) -> Array:
-    return table[tap] if isinstance(tap, int) else lax.dynamic_index_in_dim(table, tap, 0, False)

@@ -1,0 +1,1 @@
+"""One or two channels as a wide GEMM, with a banded matrix."""
