@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import tracemalloc
 from fractions import Fraction
 
 import jax
@@ -99,8 +100,8 @@ def test_random_tilings(strict, seed):
         assert tiles.shape == (n, *tile, 2)
         return jnp.moveaxis(fn(tiles), -1, 1) if first else fn(tiles)
 
-    def tiled(x):
-        options = {"overlap": overlap, "blend": blend, "batch_size": n}
+    def tiled(x, out=None):
+        options = {"overlap": overlap, "blend": blend, "batch_size": n, "out": out}
         options |= {"scale": scales} if min(scales) < 1 else {}
         if not first:
             return map_tiles(on_tiles, x, tile, **options)
@@ -116,8 +117,66 @@ def test_random_tilings(strict, seed):
     expected, other = loop(x), random(rng, x.shape)
     y, dx = with_gradients(tiled)(x, dy := random(rng, expected.shape))
     assert_close(y, expected)
+    out = np.full(expected.shape, np.nan, "float32")
+    tiled(x, out=np.moveaxis(out, -1, len(batch)) if first else out)
+    assert_close(out, expected)
     products = loop(other) * dy  # The gradient is the adjoint.
     assert abs((np.asarray(dx) * other).sum() - products.sum()) < 1e-5 * np.abs(products).sum()
+
+
+def heads(kernel, x):
+    """Results with other channels, dtypes, trims and scales."""
+    y = conv(x, kernel)
+    return {"y": y, "more": (y[..., :1] > 0, x[:, ::2, ::2])}
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_model_that_returns_a_pytree(rng, on_host):
+    x, model = random(rng, (2, 22, 18, 2)), P(heads, random(rng, (3, 5, 2, 4)))
+    expected = model(x)
+    out = jax.tree.map(np.zeros_like, expected) if on_host else None
+    options = {"scale": {"y": None, "more": (1, 0.5)}, "blend": "crop", "batch_size": 3}
+    actual = map_tiles(model, x, (8, 10), out=out, **options)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert_close(actual, expected)
+    assert actual is out or not on_host
+
+
+def test_the_gradient_of_a_pytree(rng):
+    def loss(tiled, kernel, x):
+        f = lambda x: (conv(x, kernel), jnp.sin(x))  # noqa: E731
+        y, z = map_tiles(f, x, (8,), blend="crop") if tiled else f(x)
+        return (y**2).sum() + (z**2).sum()
+
+    arrays = random(rng, (3, 2, 4)), random(rng, (21, 2))
+    assert_close(*(jax.jit(jax.grad(P(loss, tiled), (0, 1)))(*arrays) for tiled in (True, False)))
+
+
+def test_memory_maps_take_one_batch_and_one_slab(rng, tmp_path):
+    x, out = (
+        np.lib.format.open_memmap(tmp_path / name, "w+", dtype, (4000, 500, 2))
+        for name, dtype in [("x.npy", "float32"), ("out.npy", "float16")]
+    )
+    x[:] = random(rng, x.shape)
+    run = P(map_tiles, jnp.tanh, tile_size=(100, 200), overlap=20, batch_size=2)
+    run(x[:300], out=out[:300])  # Imports would count too.
+    tracemalloc.start()
+    run(x, out=out)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < x.nbytes / 6
+    assert_close(np.load(tmp_path / "out.npy"), np.tanh(x), dtype="float16")
+
+
+def test_out_is_neither_traced_nor_the_input():
+    x = np.ones((9, 1), "float32")
+    for f in (lambda x: (jnp.sin, x), lambda scale: (lambda t: t * scale, x)):
+        with pytest.raises(TypeError, match="outside jit, grad and vmap"):
+            jax.jit(lambda a, f=f: map_tiles(*f(a), (4,), out=x.copy()))(x[:1])
+    with pytest.raises(ValueError, match="must not share memory"):
+        map_tiles(jnp.sin, x, (4,), out=x)
+    with pytest.raises(ValueError, match="and hold float32"):
+        map_tiles(jnp.sin, x, (4,), out=x.astype("int32"))
 
 
 def network(kernels, x):
@@ -299,7 +358,10 @@ def test_it_holds_the_result_and_one_batch_of_tiles(blend):
         (lambda t: t[0], {}, ValueError, r"shape \(1, 8, 1\), but returned \(8, 2\)"),
         (lambda t: t[:, ::2], {"overlap": 3, "scale": 0.5}, ValueError, "such as 2, got 3"),
         (lambda t: t[:, ::4], {"scale": 0.25}, ValueError, "got 22. Pad x to 24"),
-        (lambda t: (t, t), {}, TypeError, "one array, got a tuple"),
+        (lambda t: (), {}, TypeError, "at least one array"),
+        (lambda t: t, {"out": jnp.ones(3)}, TypeError, "writeable NumPy array"),
+        (lambda t: (t, t), {"out": np.ones(3)}, TypeError, "for each that fn returns"),
+        (lambda t: t, {"out": np.ones(3)}, ValueError, "out must have shape"),
     ],
 )
 def test_errors(fn, options, error, message):

@@ -85,9 +85,7 @@ class Tiles:
         return jnp.where(keep, math.prod(scale, start=tiles), jnp.zeros((), tiles.dtype))
 
     def size_of_result(self, like: Any) -> Shape:
-        """The spatial shape of what `fn` returns for a batch of tiles."""
-        if not isinstance(like, jax.ShapeDtypeStruct):
-            raise TypeError(f"fn must return one array, got a {type(like).__name__}.")
+        """The spatial shape of an array that `fn` returns for a batch of tiles."""
         if like.ndim != self.axes.rank + 2 or like.shape[0] != self.batch_size:
             raise ValueError(
                 "fn must keep the axis of tiles, the spatial axes and a channel axis, as in shape "

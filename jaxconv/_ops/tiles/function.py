@@ -1,6 +1,5 @@
-"""`map_tiles`: its arguments, and the loop that runs a model over tiles and blends the results."""
+"""`map_tiles`: its arguments, and its loop as one JAX program."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -13,29 +12,29 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxconv._arrays.loops import unravel
 from jaxconv._ops.arguments import as_array
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import PerAxis, Sizes, choice, integer, per_axis, require_static, sizes
-from jaxconv._ops.tiles import scales
+from jaxconv._ops.tiles import on_host
 from jaxconv._ops.tiles.axis import BLENDS, TiledAxis
 from jaxconv._ops.tiles.batches import Tiles
+from jaxconv._ops.tiles.job import Job, Result
 from jaxconv._primitive import autodiff
-from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import Shape, ceil_div
+from jaxconv._spec.sizes import ceil_div
 
 
 def map_tiles(
-    fn: Callable[[Array], Array],
+    fn: Callable[[Array], Any],
     x: ArrayLike,
     tile_size: Sizes,
     *,
     overlap: PerAxis = 0,
-    scale: scales.Scale | None = None,
+    scale: Any = None,
     blend: str = "gaussian",
     batch_size: int = 1,
     layout: str = "channels_last",
-) -> Array:
+    out: Any = None,
+) -> Any:
     """Runs `fn` over tiles of `x`, and blends the results into one array.
 
     >>> import jax.numpy as jnp, jaxconv
@@ -53,7 +52,7 @@ def map_tiles(
     Args:
         fn: Takes `(batch_size, *tile_size, C)`, or channels first `(batch_size, C, *tile_size)`,
             and treats each tile on its own. It may change the channels, scale each spatial
-            axis, and trim its edges as a `"VALID"` network does.
+            axis, and trim its edges as a `"VALID"` network does. It may return a pytree.
         x: `(*batch, *S, C)`, or channels first `(*batch, C, *S)`.
         tile_size: A sequence, with one size per spatial axis.
         overlap: The pixels that neighbouring tiles share: an int, or one per axis. They share
@@ -61,14 +60,19 @@ def map_tiles(
         scale: How many pixels `fn` returns for each that it takes, before any trim: a number such
             as 1, 2 or 1/2, or one per axis. It is needed where shapes cannot tell: for a downscale,
             for a trim to a size that divides the tile's, and for a scale together with a trim.
+            If `fn` returns a pytree, it may be that pytree with a scale or None for each array.
         blend: `"gaussian"` weighs a tile by a bell whose deviation is an eighth of its size, and
             `"uniform"` takes the mean; both turn integers into floats. `"crop"` takes each pixel
             from the tile where it lies deepest.
         batch_size: How many tiles `fn` gets at once.
         layout: `"channels_last"` or `"channels_first"`.
+        out: A NumPy array or a memory map to write the result into, or a pytree of them. The loop
+            then runs on the host, so neither `x` nor the result needs to fit in memory. It cannot
+            be traced.
 
     Returns:
         An array laid out like `x`, with the channels, the scale and the trim of `fn`'s results.
+        For a pytree, one such array for each of its own. With `out`, that is returned.
     """
     x, tile = as_array("x", x), sizes("tile_size", tile_size)
     axes = Layout.parse(layout, len(tile))
@@ -82,12 +86,14 @@ def map_tiles(
         )
     tilings = tuple(TiledAxis(n, t, t - o) for n, t, o in zip(size, tile, shared))
     tiles = Tiles(axes, tilings, integer("batch_size", batch_size, 1))
-    options = tiles, scales.parse(scale, len(tile)), choice("blend", blend, BLENDS)
     # The lambda spares `fn` from being hashable. `jit` lets the loop reuse the first trace.
-    run = functools.partial(_run, jax.jit(lambda a: fn(a)), *options)
+    options = jax.jit(lambda a: fn(a)), tiles, scale, choice("blend", blend, BLENDS)
+    if out is not None:
+        return on_host.run(*options, x, out)
+    run = functools.partial(_run, *options)
 
     @jax.jit
-    def tiled(x: Array) -> Array:
+    def tiled(x: Array) -> Any:
         # An input may be split over a mesh that is not the current one, and the result must be too.
         mesh = jax.typeof(x).sharding.mesh
         with jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else nullcontext():
@@ -96,68 +102,32 @@ def map_tiles(
     return tiled(x)
 
 
-def _arrange(fn: Any, tiles: Tiles, scale: Any, x: Array) -> tuple[Tiles, Tiles, Any]:
-    """The tiles of `x`, those of the result, and the type that `fn` returns."""
-
-    def traced(tile: Shape) -> Any:
-        cell = tiles.axes.join((tiles.batch_size,), tile, tiles.channels(x))
-        return jax.eval_shape(lambda x: fn(jnp.zeros_like(x, shape=cell)), x)
-
-    like = traced(tiles.tile)
-    size = tiles.size_of_result(like)
-    scale = scale or scales.infer(tiles.tile, size, lambda t: tiles.size_of_result(traced(t)))
-    placed = map(scales.place, range(len(size)), tiles.tilings, size, scale)
-    source, result = (dataclasses.replace(tiles, tilings=each) for each in zip(*placed))
-    return source, result, like
-
-
 @autodiff.with_casts
-def _run(fn: Any, tiles: Tiles, scale: Any, blend: str, x: Array) -> Array:
+def _run(fn: Any, tiles: Tiles, scale: Any, blend: str, x: Array) -> Any:
     """`map_tiles` on one batch axis."""
-    source, result, like = _arrange(fn, tiles, scale, x)
-    count, n = x.shape[0] * math.prod(source.counts), source.batch_size
+    job = Job.of(fn, tiles, scale, blend, x, x.shape[0])
 
-    def places(first: Array) -> tuple[list[Array], Array]:
-        numbers = first + jnp.arange(n, dtype=np.int32)
-        # The last batch is filled with repeats of the last tile.
-        example, tile = jnp.divmod(jnp.minimum(numbers, count - 1), math.prod(source.counts))
-        place = [example, *unravel(tile, source.counts)]
-        return [jnp.broadcast_to(jnp.asarray(i, np.int32), (n,)) for i in place], numbers < count
+    def zeros(result: Result) -> Array:
+        axes = tuple(jax.typeof(result.like).manual_axis_type.varying)
+        return autodiff.vary(jnp.zeros(result.shape(x.shape[:1]), result.summed), axes)
 
-    dtype, summed = _types(like.dtype, blend)
-    shape = result.axes.join(
-        x.shape[:1], tuple(t.size for t in result.tilings), result.channels(like)
-    )
-    total = autodiff.vary(
-        jnp.zeros(shape, summed), tuple(jax.typeof(like).manual_axis_type.varying)
-    )
-    if total.size == 0:
-        return total.astype(dtype)
-
-    read = source.reader(x)
+    totals, read = list(map(zeros, job.results)), job.source.reader(x)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def share(first: Array) -> Array:
-        place, counted = places(first)
-        return result.weigh(fn(read(place)).astype(summed), place, blend, counted)
+    def shares(first: Array) -> list[Array]:
+        return job.shares(read(job.place(first)), first)
 
-    def step(total: Array, first: Array) -> tuple[Array, None]:
-        return result.add(total, places(first)[0], share(first)), None
+    def step(totals: list[Array], first: Array) -> tuple[list[Array], None]:
+        parts = zip(job.results, totals, shares(first))
+        return [r.tiles.add(total, job.place(first), share) for r, total, share in parts], None
 
-    firsts = n * lax.iota(np.int32, ceil_div(count, n))
-    return lax.scan(step, total, firsts)[0].astype(dtype)
-
-
-def _types(returned: np.dtype, blend: str) -> tuple[np.dtype, np.dtype]:
-    """The type of the result, and the one that it is summed in."""
-    if blend == "crop":
-        return returned, np.dtype("uint8") if returned == np.bool_ else dtypes.widened(returned)
-    if dtypes.kind(returned) < dtypes.FLOAT:
-        returned = np.dtype("float64" if returned.itemsize == 8 else "float32")
-    return returned, dtypes.widened(returned)
+    if any(total.size for total in totals):
+        firsts = tiles.batch_size * lax.iota(np.int32, ceil_div(job.count, tiles.batch_size))
+        totals, _ = lax.scan(step, totals, firsts)
+    return jax.tree.unflatten(job.tree, [a.astype(r.dtype) for a, r in zip(totals, job.results)])
 
 
-def _on_each_device(run: Callable[[Array], Array], batch_axes: int, x: Array) -> Array:
+def _on_each_device(run: Callable[[Array], Any], batch_axes: int, x: Array) -> Any:
     """`run` on the merged batch axes. Where their type splits them, each part runs its own loop."""
     sharding = jax.typeof(x).sharding
     if any(sharding.spec[batch_axes:]):
@@ -172,6 +142,7 @@ def _on_each_device(run: Callable[[Array], Array], batch_axes: int, x: Array) ->
             spec = jax.P(*sharding.spec[: axis + 1], None, *sharding.spec[axis + 1 :])
             parts = x.reshape(shape, out_sharding=sharding.update(spec=spec))
             each = jax.vmap(functools.partial(_on_each_device, run, batch_axes), axis, axis)
-            return lax.collapse(each(parts), axis, axis + 2)
+            merge = functools.partial(lax.collapse, start_dimension=axis, stop_dimension=axis + 2)
+            return jax.tree.map(merge, each(parts))
     y = run(x.reshape(math.prod(x.shape[:batch_axes]), *x.shape[batch_axes:]))
-    return y.reshape(*x.shape[:batch_axes], *y.shape[1:])
+    return jax.tree.map(lambda a: a.reshape(*x.shape[:batch_axes], *a.shape[1:]), y)

@@ -11,11 +11,15 @@ from jaxconv._ops.options import each_axis
 from jaxconv._ops.tiles.axis import TiledAxis
 from jaxconv._spec.sizes import Shape
 
-Scale = float | Fraction | Sequence[float | Fraction]
 
-
-def parse(scale: Any, rank: int) -> list[Fraction] | None:
-    return None if scale is None else list(map(_fraction, each_axis("scale", scale, rank)))
+def for_each(tree: Any, scale: Any, rank: int) -> list[list[Fraction]]:
+    """Each array's scales, from one `scale` for all or a tree of them. None gives []."""
+    try:
+        entries = tree.flatten_up_to(scale)
+    except ValueError:
+        entries = [scale] * tree.num_leaves
+    per_axis = (() if s is None else each_axis("scale", s, rank) for s in entries)
+    return [list(map(_fraction, each)) for each in per_axis]
 
 
 def _fraction(value: Any) -> Fraction:
