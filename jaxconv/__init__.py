@@ -8,6 +8,7 @@ from jaxconv._ops.explain import explain
 from jaxconv._ops.patches import col2im, im2col
 from jaxconv._ops.pool.functions import avg_pool, max_pool
 from jaxconv._ops.quantized import quantized_conv
+from jaxconv._ops.scan import scan_windows
 from jaxconv._ops.sharded import sharded_conv, sharded_conv_transpose
 from jaxconv._ops.streaming import causal_conv_step, causal_conv_transpose_step
 from jaxconv._ops.tiles.function import map_tiles
@@ -29,6 +30,7 @@ __all__ = [
     "map_tiles",
     "max_pool",
     "quantized_conv",
+    "scan_windows",
     "sharded_conv",
     "sharded_conv_transpose",
     "swap",

@@ -3,11 +3,12 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 import jaxconv
-from jaxconv.compat import image, signal
+from jaxconv.compat import image, ndimage, signal
 from jaxconv.compat import lax as compat_lax
 from jaxconv.compat import torch as compat_torch
 from tests.helpers import cpu_mesh
@@ -18,6 +19,19 @@ P = functools.partial
 def on_two_devices(f):
     mesh = cpu_mesh({"rows": 2}, jax.sharding.AxisType.Auto)
     return P(f, mesh=mesh, spec=jax.P(None, "rows"), padding="SAME")
+
+
+def weighted_taps(x, weights, kernel_size=(2,)):
+    def add(total, pixels, tap):
+        return total + pixels * weights[tap], None
+
+    zeros = jnp.zeros_like(x)
+    return jaxconv.scan_windows(add, zeros, x, kernel_size, padding="SAME")[0]
+
+
+def chooses(name):
+    """Whether it picks among values, and so needs an order and is not linear."""
+    return any(part in name for part in ("max_pool", "minimum_filter", "median_filter"))
 
 
 X, KERNEL, Y = (2, 6, 3), (2, 3, 4), (2, 5, 4)
@@ -50,6 +64,26 @@ FUNCTIONS = {
     "swap": (jaxconv.swap(P(lax.conv, window_strides=(1,), padding="SAME")), FIRST),
     "compat.lax": (P(compat_lax.conv, window_strides=(1,), padding="SAME"), FIRST),
     "compat.signal": (signal.convolve, [(3,), (6,)]),
+    "compat.signal.fftconvolve": (P(signal.fftconvolve, axes=1), [(2, 3), (1, 6)]),
+    "compat.signal.upfirdn": (P(signal.upfirdn, up=3, down=2, mode="line"), [(5,), (2, 6)]),
+    "compat.ndimage": (ndimage.convolve, [X, (1, 4, 2)]),
+    "compat.ndimage.sparse": (
+        lambda x, scale: ndimage.correlate(x, [[[0, 2], [3, -1]]], mode="wrap") * scale,
+        [X, (3,)],
+    ),
+    "compat.ndimage.uniform_filter": (
+        lambda x, scale: ndimage.uniform_filter(x, (1, 4, 2)) * scale,
+        [X, (3,)],
+    ),
+    "compat.ndimage.minimum_filter": (
+        lambda x, scale: ndimage.minimum_filter(x * scale, (1, 4, 2)),
+        [X, (3,)],
+    ),
+    "compat.ndimage.median_filter": (
+        lambda x, scale: ndimage.median_filter(x * scale, (1, 3, 2)),
+        [X, (3,)],
+    ),
+    "scan_windows": (weighted_taps, [X, (2, 3)]),
     "compat.torch": (compat_torch.conv1d, FIRST),
     "compat.image": (lambda x, scale: image.resize(x * scale, (2, 9, 2), "cubic"), [X, (3,)]),
     "compat.torch.interpolate": (

@@ -12,6 +12,7 @@ from PIL import Image
 from scipy.io import wavfile
 
 from benchmarks import (
+    beside_scipy,
     contenders,
     deform,
     filters,
@@ -24,6 +25,7 @@ from benchmarks import (
     quantized,
     resizing,
     scaling,
+    stencils,
     streaming,
     tiles,
     timing,
@@ -111,6 +113,7 @@ def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
         (pooling, {"pools": {"small": ((2, 6, 5, 3), 3, 2, "channels_last")}}, 2),
         (resizing, {"maps": [((2, 6, 5, 3), (9, 4), -1)], "frames": []}, 1),
         (filters, {"filters": [((20, 17), (4, 3))], "banks": [((2, 50, 3), 8)]}, 2),
+        (stencils, {"cases": {"small": (stencils.scanned(stencils.bilateral, 3), [(6, 5, 1)])}}, 1),
         (quantized, {"layers": [SMALL]}, 2),
         (deform, {"layers": {"small": (2, 4, 6, 2)}}, 1),
     ],
@@ -118,6 +121,13 @@ def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
 def test_benchmark_agrees_with_its_peers_and_prints_a_table(benchmark, arguments, rows, capsys):
     benchmark.main(**arguments, rounds=1)
     assert len(re.findall(r"\| +[\d.]+ \|$", capsys.readouterr().out, re.MULTILINE)) == rows
+
+
+@pytest.mark.sweep
+def test_the_filters_are_timed_beside_scipy(capsys):
+    sizes = {"image": (9, 8), "volume": (5, 4, 6), "audio": (300,), "rates": [(3, 2)]}
+    beside_scipy.main(["--filter=median", "--rounds=1"], **sizes)
+    assert len(re.findall(r"\| +[\d.]+ \|$", capsys.readouterr().out, re.MULTILINE)) == 5
 
 
 @pytest.mark.sweep

@@ -81,6 +81,22 @@ def converted(name: str, value: Any) -> jax.Array:
     return jnp.asarray(as_array(name, value) if isinstance(value, np.ndarray) else value)
 
 
+def fill_for(name: str, value: Any, dtype: np.dtype) -> Any:
+    """A value to pad with, as a scalar of `dtype`. As in SciPy, a fraction is cut off."""
+    traced = isinstance(value, jax.core.Tracer)
+    fill = value if traced else np.asarray(value)
+    fits = fill.size == 1 and (jnp.issubdtype(fill.dtype, jnp.number) or fill.dtype == bool)
+    fits = fits and (dtypes.kind(dtype) == dtypes.COMPLEX or not jnp.iscomplexobj(fill))
+    if fits and not traced and dtypes.kind(dtype) == dtypes.INTEGER:
+        fits = jnp.iinfo(dtype).min - 1 < fill.item() < jnp.iinfo(dtype).max + 1
+    if not fits:
+        raise ValueError(
+            f"{name} must be one number that {dtype} can hold, got {value!r}. Pass one that it "
+            "can, or convert the input to a wider type."
+        )
+    return fill.astype(dtype).reshape(())
+
+
 def _check_narrowing(name: str, a: np.ndarray) -> None:
     """Refuses 64-bit integers that JAX would silently wrap round as it narrows them."""
     if a.dtype.kind not in "iu" or a.size == 0 or (dtype := dtypes.of(a)) == a.dtype:

@@ -1,8 +1,8 @@
-"""`scipy.signal`'s convolutions, on arrays with no batch or channel axes.
+"""`scipy.signal`'s convolutions and polyphase resampling, on arrays with no channel axes.
 
-Results have JAX's promoted dtype. Integers are summed exactly, and wrap round as NumPy's do. The
-last argument, `precision`, is that of `jax.scipy.signal`, but where neither it nor JAX's default is
-set, an accelerator multiplies in full precision, as SciPy does.
+The convolutions that take a `precision` return JAX's promoted dtype. They sum integers exactly,
+which wrap round as NumPy's do. `precision` is that of `jax.scipy.signal`, but where neither it
+nor JAX's default is set, an accelerator multiplies in full precision, as SciPy does.
 """
 
 import functools
@@ -15,15 +15,27 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxconv._ops.arguments import Compute, converted, forward_problem
+from jaxconv._arrays import workarounds
+from jaxconv._ops.arguments import Compute, converted, fill_for, forward_problem
 from jaxconv._ops.conv import run_pass
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
+from jaxconv.compat._signal_rates import resample_poly, upfirdn
 
-__all__ = ["convolve", "convolve2d", "correlate", "correlate2d"]
+__all__ = [
+    "convolve",
+    "convolve2d",
+    "correlate",
+    "correlate2d",
+    "fftconvolve",
+    "oaconvolve",
+    "resample_poly",
+    "upfirdn",
+]
 
 _BOUNDARIES = {"fill": "zeros", "wrap": "circular", "symm": "symmetric"}
 _BOUNDARIES |= {"pad": "zeros", "circular": "circular", "symmetric": "symmetric"}
@@ -98,6 +110,37 @@ def correlate2d(
     return _filter_2d(in1, in2, call, boundary, fillvalue)
 
 
+def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
+    """`scipy.signal.fftconvolve`. The other axes broadcast, and the result is at least float32.
+
+    >>> import jax.numpy as jnp
+    >>> from jaxconv.compat import signal
+    >>> signal.fftconvolve(jnp.ones((2, 1000)), jnp.ones((1, 50)), "valid", axes=1).shape
+    (2, 951)
+    """
+    a, b = converted("in1", in1), converted("in2", in2)
+    if a.ndim != b.ndim:
+        raise ValueError(f"in1 and in2 must have one rank, got shapes {a.shape} and {b.shape}.")
+    if a.ndim == 0:
+        return a * b
+    if 0 in a.shape + b.shape:
+        return jnp.array([])
+    named = normalize_axis_tuple(range(a.ndim) if axes is None else axes, a.ndim, "axes")
+    summed = tuple(i for i in sorted(named) if 1 not in (a.shape[i], b.shape[i]))
+    others = [(n, k) for i, (n, k) in enumerate(zip(a.shape, b.shape)) if i not in summed]
+    if not named or any(n != k and 1 not in (n, k) for n, k in others):
+        raise ValueError(
+            f"axes={axes!r} must name an axis, and in1 and in2 must broadcast along the others, "
+            f"but their shapes are {a.shape} and {b.shape}."
+        )
+    return _filter_along(a, b, _Filtering.parse(False, mode, "fft", None), summed)
+
+
+def oaconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
+    """`scipy.signal.oaconvolve`. It is `fftconvolve`, which cuts a long input into blocks too."""
+    return fftconvolve(in1, in2, mode, axes)
+
+
 class _Filtering(NamedTuple):
     correlates: bool
     mode: str
@@ -161,27 +204,39 @@ def _filter_2d(in1: Any, in2: Any, call: _Filtering, boundary: Any, fillvalue: A
         raise ValueError("in1 and in2 must not both be bool. To count, pass in1.astype(int).")
     _check_name("boundary", boundary, _BOUNDARIES)
     padding_mode = _BOUNDARIES[boundary]
-    fill = _fill(fillvalue, dtype) if padding_mode == "zeros" else None
+    fill = fill_for("fillvalue", fillvalue, dtype) if padding_mode == "zeros" else None
+    if isinstance(fill, np.ndarray) and not fill:
+        fill = None
     if call.mode != "valid":
         return _filter(a, b, call._replace(padding_mode=padding_mode), fill)
     y = _filter(a, b, call)
     return y.conj() if call.correlates and b.size > a.size and jnp.iscomplexobj(y) else y
 
 
-def _fill(value: Any, dtype: np.dtype) -> Any:
-    """`fillvalue` in the result's type, or None for zero. As in SciPy, a fraction is cut off."""
-    traced = isinstance(value, jax.core.Tracer)
-    fill = value if traced else np.asarray(value)
-    fits = fill.size == 1 and (jnp.issubdtype(fill.dtype, jnp.number) or fill.dtype == bool)
-    fits = fits and (dtypes.kind(dtype) == dtypes.COMPLEX or not jnp.iscomplexobj(fill))
-    if fits and not traced and dtypes.kind(dtype) == dtypes.INTEGER:
-        fits = jnp.iinfo(dtype).min - 1 < fill.item() < jnp.iinfo(dtype).max + 1
-    if not fits:
-        raise ValueError(
-            f"fillvalue must be one number that {dtype} can hold, got {value!r}. Pass one that it "
-            "can, or convert in1 to a wider type."
-        )
-    return fill.astype(dtype).reshape(()) if traced or fill.astype(dtype).any() else None
+@functools.partial(jax.jit, static_argnums=(2, 3))
+@autodiff.with_casts
+def _filter_along(a: Array, b: Array, call: _Filtering, axes: Shape) -> Array:
+    """`_filter` of floats along `axes`, under a `vmap` for each other axis."""
+    if axes:
+        a, b = (v.astype(float) if dtypes.kind(v.dtype) < dtypes.FLOAT else v for v in (a, b))
+        a, b = (v.astype(dtypes.widened(v.dtype)) for v in (a, b))
+
+    def whole(a: Array, b: Array) -> Array:
+        return _filter(a, b, call)
+
+    f: Any = whole
+    for i in sorted(set(range(a.ndim)) - set(axes)):
+        if call.mode == "same" and a.shape[i] == 1:  # The result has the shape of `a`.
+            b = lax.index_in_dim(b, (b.shape[i] - 1) // 2, i)
+        f = functools.partial(_mapped, f, i)
+    return f(a, b)
+
+
+def _mapped(f: Any, axis: int, *arrays: Array) -> Array:
+    """`f` over `axis`. An array that broadcasts along it is shared, and so transformed once."""
+    dims = [None if v.shape[axis] == 1 else axis for v in arrays]
+    given = (v.squeeze(axis) if dim is None else v for v, dim in zip(arrays, dims))
+    return jax.vmap(f, dims, axis, axis_size=1 if axis not in dims else None)(*given)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -199,7 +254,7 @@ def _filter(a: Array, b: Array, call: _Filtering, fill: Array | None = None) -> 
         a, b = b, a  # Convolution commutes, and its time follows the number of taps.
     padding = [(k - 1 - r.start, r.stop - n) for n, k, r in zip(a.shape, b.shape, part)]
     if fill is not None:
-        a = lax.pad(gathered(a, range(a.ndim)), fill, [(*pair, 0) for pair in padding])
+        a = workarounds.pad(gathered(a, range(a.ndim)), fill, [(*pair, 0) for pair in padding])
         padding = [(0, 0)] * a.ndim
     x, kernel = a[..., None], jnp.flip(b)[..., None, None]
     compute = Compute.parse(1, call.precision, None, algorithm, None, True, False)

@@ -12,7 +12,16 @@ import scipy.stats
 
 from jaxconv.compat import signal
 from tests.cases import pick
-from tests.helpers import assert_close, planned_for, random, shaped
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    compiled_text,
+    cpu_mesh,
+    planned_for,
+    random,
+    shaped,
+    with_gradients,
+)
 from tests.reference import widen
 
 MODES = ["full", "same", "valid"]
@@ -70,6 +79,118 @@ def test_the_signatures_start_with_those_of_scipy():
             for m in (signal, scipy.signal)
         )
         assert ours[: len(theirs)] == theirs
+
+
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("seed", range(16))
+def test_seeded_calls_by_fft(seed):
+    rng = np.random.default_rng(seed)
+    name = ["fftconvolve", "oaconvolve"][seed % 2]
+    for _ in range(3):
+        ndim = pick(rng, [0, 1, 1, 2, 2, 2, 3, 3])
+        first = rng.choice([1, 2, 5, 8, 13], ndim)
+        second = [pick(rng, [n, n, 1, 3, 4, 0 if rng.random() < 0.1 else 2]) for n in first]
+        kinds = ["float32", "float64", "float16", "complex64", "int8", "bool"]
+        a, b = (random(rng, shape, pick(rng, kinds)) for shape in (first, second))
+        axes = pick(rng, [None, None, -1, tuple(rng.integers(-1, ndim + 1, rng.integers(3)))])
+        mode = pick(rng, [*MODES * 4, "half"])
+        with jax.enable_x64(True):
+            assert_as_in_scipy(name, (a, b), (mode, axes), 1e-5)
+
+
+def assert_as_in_scipy(name, arrays, options, tolerance):
+    ours = jax.jit(lambda *arrays: getattr(signal, name)(*arrays, *options))
+    try:
+        expected = np.asarray(getattr(scipy.signal, name)(*arrays, *options))
+    except (ValueError, IndexError) as error:
+        with pytest.raises(type(error)):
+            ours(*arrays)
+    else:
+        assert_close(ours(*arrays), expected, tolerance, expected.dtype)
+
+
+EXTENSIONS = ["constant", "symmetric", "reflect", "edge", "wrap", "smooth", "line"]
+EXTENSIONS += ["antisymmetric", "antireflect"]
+
+
+@pytest.mark.sample(6)
+@pytest.mark.parametrize("name", ["upfirdn", "resample_poly"])
+@pytest.mark.parametrize("mode", [*EXTENSIONS, "mean", "median", "minimum", "maximum"])
+def test_seeded_changes_of_rate(x64, name, mode):
+    rng = np.random.default_rng([*name.encode(), *mode.encode()])
+    for _ in range(3):
+        ndim, (up, down) = pick(rng, [1, 2, 3]), rng.choice([1, 1, 2, 3, 4, 6, 7, 21], 2)
+        axis, shape = rng.integers(-ndim, ndim), rng.integers(1, 4, ndim)
+        shape[axis] = pick(rng, [2, 3, 10, 57, 400])
+        kinds = ["float32", "float64", "complex64", "int16", "uint8"]
+        x = random(rng, shape, pick(rng, kinds if mode in EXTENSIONS else kinds[:2]))
+        h = random(rng, (pick(rng, [1, 2, 5, 30, 73]),), pick(rng, kinds[:3]))
+        cval = pick(rng, [0, 1.5]) if mode == "constant" or rng.random() < 0.1 else None
+        if name == "upfirdn":
+            assert_as_in_scipy(name, (h, x), (up, down, axis, mode, cval or 0), 1e-5)
+        else:
+            window = pick(rng, [("kaiser", 5.0), "hann", h])
+            assert_as_in_scipy(name, (x,), (up, down, axis, window, mode, cval), 1e-5)
+
+
+@pytest.mark.parametrize("options", [{"cval": 2}, {"mode": "antireflect"}])
+def test_a_sharded_batch_of_signals_stays_sharded(rng, options):
+    h, x = random(rng, (7,)), random(rng, (4, 20))
+    f = jax.jit(lambda x: signal.upfirdn(h, x, 3, 2, **options))
+    with jax.set_mesh(cpu_mesh({"a": 2})):
+        split = jax.device_put(x, jax.P("a"))
+        assert "all-gather" not in compiled_text(f, split)
+        assert_close(f(split), scipy.signal.upfirdn(h, x, 3, 2, **options))
+
+
+def by_holes(h, x, up, down):
+    spread = np.zeros((len(x) - 1) * up + 1)
+    spread[::up] = x
+    return np.convolve(spread, h)[::down]
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    ("up", "down", "taps"), [(2, 1, 41), (1, 3, 62), (16, 15, 300), (1, 1, 73)]
+)
+def test_a_long_signal_and_its_gradients(rng, optimized, up, down, taps):
+    h, x = random(rng, (taps,)), random(rng, (300_001 // up,))
+    expected, (other_h, other_x) = by_holes(h, x, up, down), (random(rng, a.shape) for a in (h, x))
+    dy = random(rng, expected.shape)
+    y, dh, dx = with_gradients(lambda h, x: signal.upfirdn(h, x, up, down))(h, x, dy)
+    assert_close(y, expected)
+    for grad, other, pair in [(dh, other_h, (other_h, x)), (dx, other_x, (h, other_x))]:
+        products = by_holes(*pair, up, down) * dy
+        assert abs(widen(grad) @ other - products.sum()) < 1e-5 * np.linalg.norm(products) * 10
+    x[1000] = np.nan
+    reached = by_holes(np.ones(taps), np.isnan(x), up, down) > 0
+    spoiled = signal.upfirdn(h, x, up, down)
+    np.testing.assert_array_equal(np.isnan(spoiled), reached)
+    assert_same_bits(spoiled, y, ~reached)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("up", "down"), [(1001, 1000), (4799, 4410)])
+def test_an_upsampled_length_may_pass_32_bits(rng, optimized, up, down):
+    x = random(rng, (2**31 // up + 5000,))
+    assert_close(signal.resample_poly(x, up, down), scipy.signal.resample_poly(x, up, down))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: signal.upfirdn([], x), "h must be 1-D and not empty"),
+        (lambda x: signal.upfirdn(x, x, 0), "up must be from 1"),
+        (lambda x: signal.upfirdn(x, x, 2**30), r"fewer than 2\*\*31"),
+        (lambda x: signal.upfirdn(x, x[:1], mode="reflect"), "cannot extend a signal of 1"),
+        (lambda x: signal.resample_poly(x, 1.5, 1), "up must be an integer"),
+        (lambda x: signal.resample_poly(x, 10**9, 10**9 + 1), "Round it to a fraction"),
+        (lambda x: signal.fftconvolve(x[None], x), "one rank"),
+    ],
+)
+def test_errors_of_the_other_functions(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(np.ones(4, "float32"))
 
 
 def test_lists_and_mixed_types():
@@ -191,6 +312,12 @@ def test_fill_values_are_taken_or_refused_as_in_scipy(dtype, options):
             finite = np.isfinite(expected)
             np.testing.assert_array_equal(np.isfinite(actual), finite)
             np.testing.assert_allclose(actual[finite], expected[finite], rtol=1e-6)
+
+
+@pytest.mark.by_version
+def test_the_fill_value_alone_has_a_gradient():
+    a, b = np.ones((3, 2), "float32"), np.ones((2, 2), "float32")
+    assert jax.grad(lambda fill: signal.convolve2d(a, b, fillvalue=fill).sum())(1.0) == 4 * (12 - 6)
 
 
 def test_transformations(rng):

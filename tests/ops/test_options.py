@@ -213,7 +213,8 @@ def test_integers_that_jax_would_narrow_are_refused(name):
     if "scale" in inspect.signature(f).parameters:
         shapes = shapes[:1]
         f = functools.partial(f, scale=1)
-    for i in range(len(shapes)):
+    # `ndimage` keeps all bits of its weights, and `scan_windows` never sees them.
+    for i in range(1 if name in ("compat.ndimage", "scan_windows") else len(shapes)):
         operands = [
             np.full(shape, 2**32 if j == i else 1, np.int64) for j, shape in enumerate(shapes)
         ]

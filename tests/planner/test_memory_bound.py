@@ -10,12 +10,12 @@ import pytest
 
 import jaxconv
 from benchmarks import contenders, odd
-from jaxconv.compat import image, signal
+from jaxconv.compat import image, ndimage, signal
 from jaxconv.compat import lax as compat_lax
 from jaxconv.compat import torch as compat_torch
 from tests import reference
 from tests.cases import MODES, pick
-from tests.functions import FUNCTIONS
+from tests.functions import FUNCTIONS, weighted_taps
 from tests.helpers import calls_onednn, cpu_mesh, shaped
 
 pytestmark = [
@@ -133,6 +133,14 @@ def large_call(name, dtype, rng):
         "compat.lax": (P(compat_lax.conv, window_strides=(s, s), padding="SAME"), *first),
         "compat.torch": (P(compat_torch.conv2d, stride=s), *first),
         "compat.signal": (P(signal.convolve, method="direct"), (n * h, w * c), (k, k)),
+        "compat.signal.fftconvolve": (P(signal.fftconvolve, axes=1), (n * h, w * c), (1, 9 * k)),
+        "compat.signal.upfirdn": (P(signal.upfirdn, up=k, down=4), (40 * k,), (n, h * w * c)),
+        "compat.ndimage": (ndimage.convolve, x, (1, k, k, 1)),
+        "compat.ndimage.sparse": (P(ndimage.correlate, weights=np.tri(13), axes=(1, 2)), x),
+        "compat.ndimage.uniform_filter": (P(ndimage.uniform_filter, size=k, axes=(1, 2)), x),
+        "compat.ndimage.minimum_filter": (P(ndimage.minimum_filter, size=k, axes=(1, 2)), x),
+        "compat.ndimage.median_filter": (P(ndimage.median_filter, size=k * k, axes=(1, 2)), x),
+        "scan_windows": (P(weighted_taps, kernel_size=(13, 13)), x, (169,)),
         "compat.image": (P(image.resize, shape=(n, h * k // 4, w // s, c), method="cubic"), x),
         "compat.torch.interpolate": (
             P(compat_torch.interpolate, scale_factor=k / 4, mode=resizing),
@@ -180,7 +188,8 @@ def test_every_public_function(name, dtype):
 def assert_each_pass_bounded(name, dtype, f, operands):
     """A function, and its gradient in each operand, each as a program of its own."""
     assert_bounded(f, *operands)
-    times = 4 if name == "map_tiles" and "16" in dtype else 3  # The docs list this exception.
+    exceptions = {"map_tiles": 4, "scan_windows": 6} if "16" in dtype else {}  # The docs list them.
+    times = exceptions.get(name, 3)
     arrays = jax.eval_shape(f, *operands), *operands
     for i in range(min(len(operands), 2) if "float" in dtype else 0):
         assert_bounded(lambda dy, *a, i=i: jax.vjp(f, *a)[1](dy)[i], *arrays, times=times)
@@ -226,6 +235,7 @@ CLIFFS = {
         P(jaxconv.im2col, kernel_size=(1, 32), stride=(64, 1), layout="channels_first"),
         (4, 3, 2048, 2048),
     ),
+    "a long signal": (P(signal.resample_poly, up=160, down=147), (30_000_000,)),
     "resampling": (jaxconv.swap(resample), (2, 1, 441000), (1, 1, 3201)),
     "wide dilation": (P(SAME, groups=32, dilation=128), (8, 32, 32, 128), (3, 3, 4, 128)),
     "dilation just inside": (P(SAME, groups=32, dilation=31), (64, 32, 32, 128), (3, 3, 4, 128)),

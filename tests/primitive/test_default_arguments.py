@@ -15,7 +15,7 @@ from jaxconv._ops.deform import sampling
 from jaxconv._planner.plan import Plan
 from jaxconv._primitive import vjp_rules
 from jaxconv._spec.problem import Op
-from tests.functions import FUNCTIONS
+from tests.functions import FUNCTIONS, chooses
 from tests.helpers import assert_close, cpu_mesh, random, shaped, with_gradients
 
 P = functools.partial
@@ -48,8 +48,8 @@ def test_forward_mode(rng, x64, name):
     assert_close(slopes(operands, tangents), [expected] * 3, 1e-7)
 
 
-# `jet` has no rule for JAX's `scan` and `shard_map`, and we give it none for `deform_conv`.
-NO_JET = ("deform_conv", "map_tiles", "sharded")
+# `jet` has no rule for JAX's `scan` and `shard_map`, and we give it none for the others.
+NO_JET = ("deform_conv", "map_tiles", "sharded", "scan_windows", "compat.ndimage.median")
 
 
 @pytest.mark.sample(3)
@@ -62,7 +62,7 @@ def test_jet(rng, x64, name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if "max_pool" not in name])
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if not chooses(name)])
 def test_transposes_and_solvers(rng, x64, name):
     f, shapes = FUNCTIONS[name]
     operands = draw(rng, shapes)

@@ -12,7 +12,7 @@ import jaxconv
 from jaxconv.compat import lax as compat_lax
 from jaxconv.compat import signal
 from tests import reference
-from tests.functions import FUNCTIONS
+from tests.functions import FUNCTIONS, chooses
 from tests.helpers import assert_close, on_cpu, planned_for, random, shaped
 
 P = functools.partial
@@ -46,7 +46,7 @@ def takes(name, dtype):
         return "float" in dtype
     if name == "compat.torch.interpolate":
         return "int" not in dtype
-    return "max_pool" not in name or dtype != "complex64"
+    return not chooses(name) or dtype != "complex64"
 
 
 def values(rng, shape, dtype):

@@ -1,0 +1,126 @@
+"""Times `compat.ndimage` and the resampling of `compat.signal` against SciPy, at two sizes."""
+
+import argparse
+import functools
+import re
+import statistics
+import time
+
+import jax
+import numpy as np
+import scipy.ndimage
+import scipy.signal
+from tqdm import tqdm
+
+from benchmarks import timing
+from jaxconv import compat
+
+IMAGE, VOLUME, AUDIO = (1024, 1024), (128, 128, 128), (60 * 44_100,)
+RATES = [(160, 147), (147, 160), (160, 441), (2, 1), (1, 3), (1, 1), (1001, 1000)]
+
+
+def filters(rank):
+    """Each filter, as a function of SciPy's module or ours and of the input."""
+    rng = np.random.default_rng(0)
+    side = 3 if rank == 3 else 5
+    weights, line = rng.random((side,) * rank) / side**rank, rng.random(9) / 9
+    return {
+        "correlate": lambda m, x: m.correlate(x, weights),
+        "convolve": lambda m, x: m.convolve(x, weights, mode="constant"),
+        "correlate1d": lambda m, x: m.correlate1d(x, line),
+        "convolve1d": lambda m, x: m.convolve1d(x, line, 0),
+        "gaussian_filter": lambda m, x: m.gaussian_filter(x, 2),
+        "gaussian_filter1d": lambda m, x: m.gaussian_filter1d(x, 10),
+        "uniform_filter": lambda m, x: m.uniform_filter(x, 9),
+        "sobel": lambda m, x: m.sobel(x),
+        "laplace": lambda m, x: m.laplace(x),
+        "maximum_filter": lambda m, x: m.maximum_filter(x, 9),
+        "minimum_filter": lambda m, x: m.minimum_filter(x, 31),
+        "median_filter": lambda m, x: m.median_filter(x, side),
+    }
+
+
+def resamplers(up, down):
+    h = np.random.default_rng(0).random(20 * max(up, down, 12) + 1, np.float32)
+    calls = {"upfirdn": lambda m, x: m.upfirdn(h, x, up, down)}
+    return calls | (
+        {"resample_poly": lambda m, x: m.resample_poly(x, up, down)} if up != down else {}
+    )
+
+
+def array(shape, dtype="float32"):
+    return (255 * np.random.default_rng(1).random(shape, np.float32)).astype(dtype)
+
+
+def compiled(f, x):
+    """A call of `f` on `x`, the seconds to trace and compile it, and its temporary bytes."""
+    x, start = jax.device_put(x), time.perf_counter()
+    program = jax.jit(f).lower(x).compile()
+    seconds = time.perf_counter() - start
+    return functools.partial(program, x), seconds, program.memory_analysis().temp_size_in_bytes
+
+
+def speedup(name, call, module, x, rounds):
+    ours, *_ = compiled(functools.partial(call, getattr(compat, module)), x)
+    calls = {"SciPy": functools.partial(call, getattr(scipy, module), x), "jaxconv": ours}
+    tolerance = 0 if x.dtype == np.uint8 else timing.float32_tolerance()
+    timing.check_agreement(name, {each: f() for each, f in calls.items()}, tolerance)
+    ms = timing.race(calls, rounds, turn=0.05)
+    return ms["SciPy"] / ms["jaxconv"]
+
+
+def growth(f, shape, rounds):
+    """By how much the time, the compile time and the memory grow at ten times the size."""
+    inputs = array(shape), array((10 * shape[0], *shape[1:]))
+    calls, seconds, temporaries = zip(*(compiled(f, x) for x in inputs))
+    ms = timing.race(dict(enumerate(calls)), rounds, turn=0.05)
+    held = [2 * x.nbytes + size for x, size in zip(inputs, temporaries)]
+    return [ms[0], ms[1] / ms[0], seconds[0], seconds[1] / seconds[0], held[1] / held[0]]
+
+
+def main(argv=None, image=IMAGE, volume=VOLUME, audio=AUDIO, rates=RATES):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--filter", default="", help="a regular expression for the functions")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each library takes")
+    args = parser.parse_args(argv)
+    names = [name for name in filters(1) if re.search(args.filter, name)]
+    inputs = {"image": array(image), "volume": array(volume), "audio": array(audio)}
+    inputs["uint8 image"] = array(image, "uint8")
+
+    rows = [
+        [
+            name,
+            *(
+                speedup(name, filters(x.ndim)[name], "ndimage", x, args.rounds)
+                for x in inputs.values()
+            ),
+        ]
+        for name in tqdm(names, unit="filter")
+    ]
+    means = map(statistics.geometric_mean, list(zip(*rows))[1:])
+    timing.show([["vs SciPy", *inputs], *rows, ["geometric mean", *means]])
+
+    rows = [["vs SciPy", "upfirdn", "resample_poly"]]
+    for up, down in tqdm(rates, unit="rate"):
+        calls = resamplers(up, down).items()
+        ratios = [speedup(name, f, "signal", inputs["audio"], args.rounds) for name, f in calls]
+        rows.append([f"up {up}, down {down}", *ratios, *["-"] * (2 - len(ratios))])
+    timing.show(rows)
+
+    grown = {
+        f"{name}, {kind}": (functools.partial(filters(len(shape))[name], compat.ndimage), shape)
+        for name, kind, shape in [
+            ("gaussian_filter", "volume", volume),
+            ("maximum_filter", "image", image),
+            ("median_filter", "image", image),
+        ]
+        if name in names
+    }
+    resample = resamplers(*rates[0])["resample_poly"]
+    grown["resample_poly, audio"] = functools.partial(resample, compat.signal), audio
+    rows = [[name, *growth(*case, args.rounds)] for name, case in grown.items()]
+    timing.show([["at 10x the size", "ms", "grows", "compile, s", "grows", "memory grows"], *rows])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+"""`scan_windows`: a scan over the taps of a window, each a slice of the padded image."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import jaxprs_in_params
+from jax.typing import ArrayLike
+
+from jaxconv._arrays import padding as edges
+from jaxconv._arrays import shifts, workarounds
+from jaxconv._arrays.loops import CHUNK, Index
+from jaxconv._ops.arguments import as_array, fill_for
+from jaxconv._ops.layout import Layout
+from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
+from jaxconv._primitive import autodiff
+from jaxconv._primitive.operation import gathered
+from jaxconv._spec import dtypes
+from jaxconv._spec.geometry import Geometry
+
+Carry = TypeVar("Carry")
+
+MOST_TAPS = 2**24
+
+# How the names of the primitives start that XLA does not fuse into an elementwise loop.
+_UNFUSED = re.compile(
+    "arg|cond|conv_|cum|dot|dynamic_update|fft|jaxconv|reduce_|scan|scatter|sort|top_k|while"
+)
+
+
+def scan_windows(
+    fn: Callable[[Carry, Array, Array], tuple[Carry, Any]],
+    init: Carry,
+    x: ArrayLike,
+    kernel_size: Sizes,
+    *,
+    footprint: ArrayLike | None = None,
+    fill_value: ArrayLike = 0,
+    stride: PerAxis = 1,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    padding_mode: PaddingMode = "zeros",
+    layout: str = "channels_last",
+) -> tuple[Carry, Any]:
+    """`jax.lax.scan` over the taps of a window, for what is not a sum of products.
+
+    >>> import jax.numpy as jnp, jaxconv
+    >>> x = jnp.array([3, 1, 4, 1, 5]).reshape(5, 1)
+    >>> def count_smaller(count, pixels, tap):
+    ...     return count + (pixels < x), None
+    >>> count, _ = jaxconv.scan_windows(
+    ...     count_smaller, jnp.zeros_like(x), x, (3,), padding="SAME", fill_value=9
+    ... )
+    >>> print(count[:, 0])
+    [1 0 2 0 1]
+
+    It makes no columns, so it holds a few images whatever the window's size. The gradient runs `fn`
+    again, and holds as little unless the derivative of `fn` depends on the carry. Then it keeps the
+    carry of every tap, as for a running maximum.
+
+    Args:
+        fn: Takes `(carry, pixels, tap)` and returns `(carry, out)`. `pixels` is what one tap reads
+            in every window, shaped like a pool's result. `tap` is that tap's row-major index in
+            the kernel, as a traced int32.
+        init: The first carry: any pytree, with the shapes and dtypes that `fn` returns.
+        x: `(*batch, *S, C)`, or channels first `(*batch, C, *S)`.
+        kernel_size: A sequence with one size per spatial axis.
+        footprint: Concrete booleans of shape `kernel_size`. Only the true taps are visited.
+        fill_value: What `padding_mode="zeros"` pads with.
+
+    The other options are those of `conv`.
+
+    Returns:
+        The last carry, and the outs of all visited taps, stacked on a new first axis.
+    """
+    x = as_array("x", x)
+    window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
+    axes = Layout.parse(layout, window.rank)
+    g, first = window.over(axes.split("x", x.shape)[1]), axes.first_spatial_axis(x.ndim)
+    taps, fill = _taps(footprint, g), fill_for("fill_value", fill_value, dtypes.of(x))
+
+    @jax.jit
+    @autodiff.with_casts
+    def run(init: Carry, x: Array, fill: Array) -> tuple[Carry, Any]:
+        # Inside `shard_map`, a carry that starts as a constant comes to vary as `x` does.
+        init = jax.tree.map(lambda a: autodiff.vary(a, autodiff.replicated_axes(a, x)[0]), init)
+        return scan_taps(fn, init, gathered(x, range(first, first + g.rank)), fill, g, first, taps)
+
+    return run(init, x, fill)
+
+
+def _taps(footprint: Any, g: Geometry) -> np.ndarray:
+    if g.taps > MOST_TAPS:
+        raise ValueError(
+            f"kernel_size={g.kernel} has {g.taps:,} taps, but at most {MOST_TAPS:,} may be scanned."
+        )
+    if footprint is None:
+        return np.arange(g.taps, dtype=np.int32)
+    if isinstance(footprint, jax.core.Tracer):
+        raise TypeError("footprint must be static, but is traced. Build it with NumPy.")
+    mask = np.asarray(footprint)
+    if mask.dtype != bool or mask.shape != g.kernel:
+        raise ValueError(
+            f"footprint must be booleans of shape kernel_size={g.kernel}, got {mask.dtype} of "
+            f"shape {mask.shape}."
+        )
+    return np.flatnonzero(mask).astype(np.int32)
+
+
+def scan_taps(
+    fn: Any, init: Any, x: Array, fill: Any, g: Geometry, first_axis: int, taps: np.ndarray
+) -> Any:
+    """`scan_windows` on checked arguments.
+
+    A loop of single taps holds the least, and has the fastest derivatives. But where XLA can fuse
+    many taps into one pass over the image, that gives the values several times faster.
+    """
+    once = jax.jit(lambda *args: fn(*args))  # It is traced once, however often it is called.
+
+    def reader(x: Array) -> Callable[[Index], Array]:
+        return shifts.slicer(edges.padded(x, g, fill, first_axis), g, first_axis)
+
+    # JAX sums a gradient in its operand's type, so a 16-bit image is widened first.
+    read_wide, read = reader(x.astype(dtypes.widened(x.dtype))), reader(x)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def step(carry: Any, tap: Array) -> Any:
+        return once(carry, read_wide(tap).astype(x.dtype), tap)
+
+    last, outs = lax.scan(step, init, taps)
+    if not taps.size or jax.tree.leaves(outs):
+        return last, outs
+    start = jax.tree.map(lambda a, like: jnp.asarray(a, like.dtype), init, last)
+    if not _is_one_loop(once.trace(start, read(0), np.int32(0)).jaxpr, jax.tree.leaves(last)):
+        return last, outs
+    fused = _fused(lambda carry, tap: once(carry, read(tap), jnp.int32(tap))[0], start, taps)
+    return _either(fused, last), outs
+
+
+def _is_one_loop(step: Any, carry: list[Array]) -> bool:
+    """Whether a run of steps would store nothing but its last carry."""
+
+    def is_elementwise(jaxpr: Any) -> bool:
+        inner = (each for eqn in jaxpr.eqns for each in jaxprs_in_params(eqn.params))
+        fuses = not any(_UNFUSED.match(eqn.primitive.name) for eqn in jaxpr.eqns)
+        return fuses and not jaxpr.effects and all(map(is_elementwise, inner))
+
+    alike = len({jax.typeof(a) for a in carry}) == 1
+    is_pair = len(carry) == 2 and alike and carry[0].dtype in (np.float32, np.float64)
+    return (len(carry) == 1 or is_pair) and is_elementwise(step)
+
+
+def _fused(step: Callable[[Any, Index], Any], init: Any, taps: np.ndarray) -> Any:
+    """The last carry, from runs of taps.
+
+    A fused loop has one result. So a pair, such as a weighted sum and its weights, travels as one
+    complex array. Otherwise XLA would store what the two share, for every tap of a run.
+    """
+    leaves, tree = jax.tree.flatten(init)
+
+    def unpack(a: Array) -> Any:
+        return jax.tree.unflatten(tree, [a.real, a.imag] if leaves[1:] else [a])
+
+    def run(carry: Any, taps: Any) -> Array:
+        def parts() -> list[Array]:
+            return jax.tree.leaves(functools.reduce(step, taps, carry))
+
+        return workarounds.unfused(lambda: lax.complex(*parts())) if leaves[1:] else parts()[0]
+
+    head = len(taps) if len(taps) <= 2 * CHUNK else (len(taps) - 1) % CHUNK + 1
+    packed, rest = run(init, taps[:head].tolist()), taps[head:].reshape(-1, CHUNK)
+    if rest.size:
+        packed, _ = lax.scan(lambda a, taps: (run(unpack(a), taps), None), packed, rest)
+    return unpack(packed)
+
+
+@jax.custom_jvp
+def _either(for_values: Any, for_derivatives: Any) -> Any:
+    """One of two equal results. XLA drops the computation of the other."""
+    return for_values
+
+
+_either.defjvp(lambda primals, tangents: (primals[1], tangents[1]))

@@ -1,0 +1,1 @@
+"""How the filters of `compat.ndimage` are checked and computed."""

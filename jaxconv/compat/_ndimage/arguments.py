@@ -1,0 +1,114 @@
+"""The arguments of `scipy.ndimage`, checked by SciPy itself and turned into windows."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxconv._ops.arguments import converted, fill_for
+from jaxconv._ops.options import each_axis
+from jaxconv._ops.scan import MOST_TAPS
+from jaxconv._spec import dtypes
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.sizes import Shape, known
+
+Arguments = ParamSpec("Arguments")
+
+_MODES = {"reflect": "symmetric", "mirror": "reflect", "nearest": "replicate"}
+_MODES |= {"wrap": "circular", "constant": "zeros"}
+_MODES |= {"grid-mirror": "symmetric", "grid-wrap": "circular", "grid-constant": "zeros"}
+
+
+def checked_by_scipy(f: Callable[Arguments, Array]) -> Callable[Arguments, Array]:
+    """Calls the original of `f` on an empty array first, so that both refuse and warn alike."""
+    signature = inspect.signature(f)
+
+    @functools.wraps(f)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Array:
+        from scipy import ndimage  # type: ignore[import-untyped]  # Only its users pay the import.
+
+        given = signature.bind(*args, **kwargs).arguments
+        x = converted("input", given.pop("input"))
+        stand_ins = {name: _stand_in(name, value) for name, value in given.items()}
+        _check_size(f.__name__, x, stand_ins)
+        empty = np.empty((0,) * x.ndim, dtypes.widened(x.dtype))
+        getattr(ndimage, f.__name__)(empty, **stand_ins)
+        return f(x, **given)  # type: ignore[call-arg, arg-type]
+
+    return checked
+
+
+def _stand_in(name: str, value: Any) -> Any:
+    if not is_traced(value):
+        return value
+    if name not in ("weights", "cval", "sigma"):
+        raise TypeError(f"{name} must be static, but is traced. List it in jit's static_argnames.")
+    return jax.tree.map(lambda a: np.ones(np.shape(a), dtypes.widened(jnp.result_type(a))), value)
+
+
+def _check_size(name: str, x: Array, options: dict[str, Any]) -> None:
+    """SciPy would fill the memory with an absurd window before it could refuse it."""
+
+    def entries(option: str, default: float = np.nan) -> np.ndarray:
+        return np.array(options.get(option, default), float).ravel()  # None becomes NaN.
+
+    radii = entries("radius")
+    reach = entries("truncate", 4) * entries("sigma") if np.isnan(radii).any() else []
+    sides = np.concatenate([entries("size"), 2 * radii + 1, np.multiply(2, reach) + 1])
+    if name == "median_filter":  # The others take one axis at a time.
+        axes = x.ndim if options.get("axes") is None else entries("axes").size
+        sides = np.resize(entries("size"), axes).prod(keepdims=True)
+    if (taps := np.nanmax([0, *sides])) > MOST_TAPS:
+        raise ValueError(
+            f"the window of {name} has {taps:,.0f} taps, but the limit is {MOST_TAPS:,}."
+        )
+
+
+def is_traced(value: Any) -> bool:
+    """Whether `value` is a tracer, or a list that holds one."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def numbers(value: Any) -> Any:
+    """A traced array, or else a NumPy array that keeps all 64 bits."""
+    if is_traced(value):
+        return jnp.asarray(value)
+    value = np.asarray(value)
+    return value.astype(np.complex128 if np.iscomplexobj(value) else np.float64)
+
+
+def fill(cval: Any, x: Array, g: Geometry) -> Any:
+    """`cval` in the type of `x`, which it must fit only if a window reads it."""
+    is_read = any(a.mode == "zeros" and a.kernel > 1 for a in g.axes)
+    return fill_for("cval", cval if is_read else 0, x.dtype)
+
+
+def filtered_axes(axes: Any, x: Any) -> list[int]:
+    listed = range(x.ndim) if axes is None else axes if np.iterable(axes) else [axes]
+    return [int(axis) % x.ndim for axis in listed]
+
+
+def by_axis(axes: Sequence[int], **options: Any) -> Any:
+    """Each axis, with its entry of each option. An option may also be one value for all."""
+    return zip(axes, *(each_axis(name, value, len(axes)) for name, value in options.items()))
+
+
+def windows(x: Array, axes: Any, kernel: Shape, origin: Any, mode: Any) -> Geometry:
+    """Centred windows over every axis of `x`, which are wider than one pixel only along `axes`.
+
+    As in SciPy, the kernel's axes are in the order of the array's, whatever the order of `axes`.
+    The origins follow `axes`, unless that names them all.
+    """
+    axes, result = filtered_axes(axes, x), [Axis(known(n), 1) for n in x.shape]
+    sides = dict(zip(sorted(axes), kernel))
+    ordered = sorted(axes) if len(axes) == x.ndim else axes
+    for axis, shift, name in by_axis(ordered, origin=origin, mode=mode):
+        low, side = sides[axis] // 2 + int(shift), sides[axis]
+        result[axis] = Axis(x.shape[axis], side, 1, 1, low, side - 1 - low, _MODES[name])
+    return Geometry(tuple(result))

@@ -1,0 +1,124 @@
+"""Weighted sums of integers, rounded as SciPy rounds them.
+
+SciPy sums in float64 and cuts off the fraction. On a flat region of 100, weights that add up to one
+give 100 or 99.99999999999999, and so 100 or 99. Agreeing with it therefore takes the same
+operations in the same order, each rounded once. That is done here whether or not JAX has x64 on.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._arrays import shifts
+from jaxconv._arrays.blocks import Block
+from jaxconv._arrays.loops import Index, entry, fold_terms, materialize, positions
+from jaxconv._ops.pool.taps import collect
+from jaxconv._primitive import autodiff
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.target import Target
+from jaxconv.compat._ndimage.frames import in_blocks, on_images
+
+
+def weighted_sum(x: Array, weights: Any, g: Geometry, cval: Any, taps: Any, pairs: bool) -> Array:
+    """`taps` are those to add, or None for all. `pairs` asks for the order of `correlate1d`."""
+    order, sign = _in_pairs(weights) if pairs else (range(g.taps) if taps is None else taps, 0)
+    return _run(x, g, _OrderedSum(tuple(order), sign), _with_64_bits(cval), _with_64_bits(weights))
+
+
+def mean(x: Array, g: Geometry, cval: Any) -> Array:
+    return _run(x, g, _mean, _with_64_bits(cval), _with_64_bits(g.taps))
+
+
+def _in_pairs(weights: np.ndarray) -> tuple[list[int], int]:
+    """The order of the taps, and the sign with which each is first added to its mirror image."""
+    n, half = len(weights), len(weights) // 2
+    for sign in (1, -1) if n % 2 else ():
+        if not (abs(weights[:half] - sign * weights[:half:-1]) > np.finfo(float).eps).any():
+            return [half, *range(half)], sign
+    return [n - 1, *range(n - 1)], 0
+
+
+def _with_64_bits(a: Any) -> Any:
+    """A concrete array as pairs of uint32, which JAX does not narrow."""
+    if isinstance(a, jax.core.Tracer):
+        return a.astype(float) if a.dtype == np.uint32 else a
+    return np.array(a, np.float64)[..., None].view(np.uint32)
+
+
+def _as_float64(a: Array) -> Array:
+    return lax.bitcast_convert_type(a, np.float64) if a.dtype == np.uint32 else a.astype(np.float64)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+@autodiff.with_casts
+def _run(x: Array, g: Geometry, f: Any, *numbers: Array) -> Array:
+    """`f(box, windows, target, numbers[1])` in float64, on boxes padded with `numbers[0]`."""
+
+    def compute(images: Array, g: Geometry, *numbers: Array) -> Array:
+        return in_blocks(functools.partial(_on_box, f, g), images, g, *numbers)
+
+    return on_images(compute, x, g, 0, *numbers)
+
+
+def _on_box(
+    f: Any,
+    g: Geometry,
+    box: Array,
+    windows: Geometry,
+    block: Block,
+    target: Target,
+    *numbers: Array,
+) -> Array:
+    cval, number = map(_as_float64, numbers)
+
+    def filled() -> Array:
+        """Constant padding holds `cval` itself, which the image's type may lack."""
+        wide = box.astype(np.float64)
+        for axis, (a, start) in enumerate(zip(g.axes, block.start[1:]), 1):
+            if a.mode == "zeros" and a.kernel > 1:
+                at = positions(box.shape, axis) + (start - a.low)
+                wide = jnp.where((at >= 0) & (at < a.size), wide, cval)
+        return wide
+
+    return _wrapped(f(materialize(filled, target), windows, target, number), box.dtype)
+
+
+def _mean(box: Array, windows: Geometry, target: Target, count: Array) -> Array:
+    """Sums of integers are exact in any order. But XLA may multiply by a rounded `1 / count`."""
+    sums = collect(box, None, windows, target)
+    nearest = jnp.round(sums / count)
+    return jnp.where(abs(nearest * count) > abs(sums), nearest - jnp.sign(nearest), nearest)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OrderedSum:
+    order: tuple[int, ...]
+    sign: int
+
+    def __call__(self, box: Array, windows: Geometry, target: Target, weights: Array) -> Array:
+        read, order = shifts.slicer(box, windows), np.array(self.order, np.int32)
+
+        def add(i: Index, total: Array) -> Array:
+            tap = entry(order, i)
+            pixels = read(tap)
+            if self.sign and not (isinstance(i, int) and i == 0):  # The centre has no pair.
+                pixels += self.sign * read(windows.taps - 1 - tap)
+            # The selection keeps the product from joining the sum in one fused multiply-add.
+            product = pixels * weights[tap]
+            return total + jnp.where(jnp.isnan(product), jnp.inf, product)
+
+        zeros = jnp.zeros_like(read(0))
+        return fold_terms(len(order), add, zeros) if self.order else zeros
+
+
+def _wrapped(a: Array, dtype: np.dtype) -> Array:
+    """`a` without its fraction, and wrapped round into `dtype`. XLA's conversion would saturate."""
+    if dtype.itemsize < 8:
+        return a.astype(np.int32 if dtype.itemsize < 4 else np.int64).astype(dtype)
+    size = abs(a).astype(np.uint64)
+    return jnp.where(a < 0, -size, size).astype(dtype)

@@ -1,0 +1,106 @@
+"""Weighted sums over windows: by `conv`, by a pool, or tap by tap where weights are zero."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxconv._arrays import shifts
+from jaxconv._arrays.loops import Index, entry, materialize, sum_terms
+from jaxconv._arrays.padding import pad_zeros
+from jaxconv._ops.conv import conv
+from jaxconv._ops.pool.functions import avg_pool
+from jaxconv._primitive import autodiff, windowed
+from jaxconv._primitive.leading_axes import Mapped
+from jaxconv._spec import dtypes
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.sizes import Shape
+from jaxconv._spec.target import Target
+from jaxconv.compat._ndimage import arguments, integers
+from jaxconv.compat._ndimage.frames import on_images, without_padding
+
+
+def weighted_sum(x: Array, weights: Any, g: Geometry, cval: Any, along_line: bool) -> Array:
+    """The correlation with flat `weights`. SciPy skips weights of zero, but not `along_line`."""
+    concrete, taps = isinstance(weights, np.ndarray), None
+    if concrete and not along_line and not (kept := abs(weights) > np.finfo(float).eps).all():
+        taps = tuple(np.flatnonzero(kept).tolist())
+    if dtypes.kind(x.dtype) < dtypes.FLOAT:
+        return integers.weighted_sum(x, weights, g, cval, taps, pairs=concrete and along_line)
+    fill = arguments.fill(cval, x, g)
+    if taps is None:
+        return _dense(x, weights.astype(dtypes.widened(x.dtype)), fill, g)
+    return _sparse(x, fill, g, taps, tuple(weights[kept].tolist())) if taps else jnp.zeros_like(x)
+
+
+def mean(x: Array, g: Geometry, cval: Any) -> Array:
+    if dtypes.kind(x.dtype) < dtypes.FLOAT:
+        return integers.mean(x, g, cval)
+    return _mean(x, arguments.fill(cval, x, g), g)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+@autodiff.with_casts
+def _mean(x: Array, fill: Array, g: Geometry) -> Array:
+    return on_images(lambda a, g: avg_pool(a, g.kernel, stride=1, dilation=g.dilation), x, g, fill)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+@autodiff.with_casts
+def _dense(x: Array, weights: Array, fill: Array, g: Geometry) -> Array:
+    def compute(images: Array, g: Geometry, weights: Array) -> Array:
+        options: dict[str, Any] = {"dilation": g.dilation, "preferred_element_type": x.dtype}
+        kernel = weights.reshape(*g.kernel, 1, 1)
+        return conv(images.astype(kernel.dtype), kernel, precision=precision, **options)
+
+    precision = dtypes.precision(None, unset="highest")
+    return on_images(compute, x, g, fill, weights)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@autodiff.with_casts
+def _sparse(x: Array, fill: Array, g: Geometry, taps: Shape, weights: tuple[complex, ...]) -> Array:
+    def compute(images: Array, g: Geometry) -> Array:
+        stencil = _Stencil(without_padding(g), taps, weights)
+        cells, mapped = (windowed.Cell((*g.out, 1), x.dtype),), Mapped((True,), (True,))
+        f = windowed.Windowed("stencil", stencil, mapped, cells, 1, linear=(stencil, stencil.T))
+        return windowed.run(f, images.ndim - g.rank - 1, images)[0]
+
+    return on_images(compute, x, g, fill)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stencil:
+    """A sum over some of the taps. Its transpose is the mirrored stencil, and so is as fast."""
+
+    g: Geometry
+    taps: Shape
+    weights: tuple[complex, ...]
+
+    @property
+    def T(self) -> "_Stencil":
+        mirrored = tuple(self.g.taps - 1 - tap for tap in self.taps)
+        return _Stencil(self.g.mirrored(), mirrored, self.weights)
+
+    def __call__(self, target: Target, images: Array) -> list[Array]:
+        (g, row), wide = (
+            shifts.in_rows(self.g, images.shape[0], target),
+            dtypes.widened(images.dtype),
+        )
+        if any(map(any, g.padding)):  # Fused into the slices, padding can be many times slower.
+            images = materialize(lambda a: pad_zeros(a, g.padding), target, images)
+        read = shifts.slicer(images, g)
+        taps, weights = np.array(self.taps, np.int32), np.array(self.weights, wide)
+
+        def term(i: Index) -> Array:
+            pixels = read(entry(taps, i)).astype(wide)
+            return entry(weights, i) * (pixels.reshape(-1, row) if row else pixels)
+
+        if not row:
+            return [sum_terms(len(taps), term)]
+        rows = materialize(lambda: sum_terms(len(taps), term), target)
+        return [rows.reshape(1, *g.out, 1)[..., : self.g.out[-1], :]]

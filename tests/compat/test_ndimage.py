@@ -1,0 +1,266 @@
+"""`compat.ndimage` against SciPy, and against a NumPy loop."""
+
+import functools
+import inspect
+import itertools
+
+import jax
+import numpy as np
+import pytest
+import scipy.ndimage
+import skimage.data
+
+from jaxconv.compat import ndimage
+from jaxconv.compat._ndimage import ranks
+from tests.cases import pick
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    compiled_text,
+    cpu_mesh,
+    planned_for,
+    random,
+    shaped,
+    with_gradients,
+)
+from tests.reference import widen
+
+P = functools.partial
+MODES = ["reflect", "constant", "nearest", "mirror", "wrap"]
+MODES += ["grid-mirror", "grid-constant", "grid-wrap"]
+DTYPES = ["float32", "float32", "float64", "complex64", "bool", "uint8", "uint8", "int8", "uint16"]
+DTYPES += ["int16", "int32", "uint32", "int64", "uint64"]
+RANKS = ["maximum_filter", "minimum_filter", "median_filter"]
+
+
+def draw(name, rng):
+    """An input and the options of a call, of which some are invalid."""
+    ndim, dtype = pick(rng, [1, 2, 2, 3, 3, 4]), pick(rng, DTYPES)
+    x = random(rng, rng.integers(1 + (ndim < 3), [40, 14, 8, 5][ndim - 1], ndim), dtype)
+    if x.dtype.kind in "iu" and x.itemsize > 2:  # Beyond their range, C's conversion is undefined.
+        x >>= 8 * x.itemsize - 20
+    if x.dtype.kind in "iu" and rng.random() < 0.5:  # Flat regions put sums on whole numbers.
+        x[rng.random(x.shape) < 0.95] = x.flat[0]
+    takes = inspect.signature(getattr(ndimage, name)).parameters
+    axes = pick(rng, [None, None, tuple(rng.permutation(ndim)[: rng.integers(ndim + 1)] - ndim)])
+    count = 1 if "1d" in name else ndim if axes is None or "axes" not in takes else len(axes)
+
+    def each(make):
+        return make() if "1d" in name or rng.random() < 0.5 else [make() for _ in range(count)]
+
+    shape = rng.integers(1, [1, 9, 6, 4, 3][count] + 1, count)
+    weights = rng.standard_normal(shape) * (rng.random(shape) < pick(rng, [0.6, 1]))
+    variants = [weights, np.ones(shape) / shape.prod(), weights.round(), weights * (1 + 2j)]
+    variants += [weights + np.flip(weights), weights - np.flip(weights)]
+    options = {
+        "axes": axes,
+        "axis": int(rng.integers(-ndim, ndim + (rng.random() < 0.1))),
+        "weights": pick(rng, variants),
+        "sigma": each(lambda: pick(rng, [0.4, 1.0, 1.7] + [0] * ("1d" not in name))),
+        "order": each(lambda: pick(rng, [0, 0, 1, 2, 3])),
+        "radius": pick(rng, [None, None, 0, 3]),
+        "truncate": pick(rng, [4.0, 1.5]),
+        "size": each(lambda: int(rng.integers(1, [2, 9, 7, 5, 4][count]))),
+        "mode": each(lambda: pick(rng, MODES)) if rng.random() < 0.4 else pick(rng, MODES),
+        "cval": pick(rng, [0, 1, 2.5, 100] + [-7.25, 300] * (name not in RANKS)),
+        "origin": each(lambda: pick(rng, [0, 0, 0, 0, -1, -1, 1])),
+    }
+    if name in RANKS and rng.random() < 0.5:
+        options |= {"size": None, "footprint": weights != 0}
+    return x, {option: value for option, value in options.items() if option in takes}
+
+
+def by_scipy(name, x, options):
+    footprint = options.get("footprint")
+    if name == "median_filter" and x.ndim == np.ndim(footprint) == 1:
+        # In one dimension SciPy overlooks the holes in a footprint.
+        changed = {"footprint": footprint[None], "origin": [0, *np.ravel(options["origin"])]}
+        return by_scipy(name, x[None], options | changed | {"axes": None})[0]
+    return getattr(scipy.ndimage, name)(x, **options)
+
+
+@pytest.mark.sample(12)
+@pytest.mark.parametrize(("name", "seed"), [*itertools.product(ndimage.__all__, range(4))])
+def test_seeded_calls(name, seed):
+    rng = np.random.default_rng([seed, *name.encode()])
+    for _ in range(4):
+        x, options = draw(name, rng)
+        ours = jax.jit(P(getattr(ndimage, name), **options))
+        try:
+            expected = by_scipy(name, x, options)
+        except (ValueError, RuntimeError, TypeError, IndexError) as error:
+            with pytest.raises(type(error)):
+                ours(x)
+            continue
+        with jax.enable_x64(x.dtype.itemsize == 8 or expected.dtype == np.complex128):
+            actual = ours(x)
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        if expected.dtype.kind in "fc" and name not in RANKS:
+            scale = max(abs(expected).max(), abs(widen(x)).max(), 1)
+            np.testing.assert_allclose(
+                actual, expected, 0, 100 * np.finfo(actual.dtype).eps * scale
+            )
+        else:
+            np.testing.assert_array_equal(actual, expected)
+
+
+def test_the_signatures_are_those_of_scipy_less_output():
+    for name in ndimage.__all__:
+        ours, theirs = (
+            [(p.name, p.default, p.kind) for p in inspect.signature(f).parameters.values()]
+            for f in (getattr(ndimage, name), getattr(scipy.ndimage, name))
+        )
+        assert ours == [each for each in theirs if each[0] != "output"]
+
+
+@pytest.mark.by_version
+@pytest.mark.sample(3)
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("gaussian_filter", (1.3,)),
+        ("gaussian_filter", ((5, 0.7, 0),)),
+        ("uniform_filter", ((7, 49, 1),)),
+        ("correlate", (np.ones((3, 7, 1)) / 21,)),
+        ("convolve1d", (np.ones(6) / 6, 1)),
+        ("sobel", (0,)),
+        ("median_filter", ((5, 4, 1),)),
+        ("median_filter", ((8, 7, 1),)),
+    ],
+)
+def test_a_photograph_gets_the_same_bytes(optimized, name, arguments):
+    """It has several blocks, and flat regions where the last bit of a float64 decides."""
+    photo = skimage.data.astronaut()[:401, :333] // 16 * 17
+    actual = jax.jit(lambda x: getattr(ndimage, name)(x, *arguments))(photo)
+    assert_same_bits(actual, getattr(scipy.ndimage, name)(photo, *arguments))
+
+
+def by_loop(reduce, x, footprint):
+    """Each window of an image, extended as by the default mode."""
+    padded = np.pad(x, [(k // 2, (k - 1) // 2) for k in footprint.shape], "symmetric")
+    windows = np.lib.stride_tricks.sliding_window_view(padded, footprint.shape)
+    return reduce(windows[..., footprint])
+
+
+def middle(values):
+    return np.where(np.isnan(values).any(-1), np.nan, np.sort(values)[..., values.shape[-1] // 2])
+
+
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("shape", "share"), [((3, 4), 1), ((4, 5), 0.6), ((9, 10), 0.9)])
+@pytest.mark.parametrize("name", RANKS)
+def test_ranks_with_nans_and_infinities_and_their_gradients(rng, name, shape, share, dtype):
+    x, footprint = random(rng, (31, 24), dtype), rng.random(shape) < share
+    x[2, 3], x[20, 20], x[25, 4], x[12:20, 5:15] = np.nan, np.inf, -np.inf, 0
+    reduce = {"max": P(np.max, axis=-1), "min": P(np.min, axis=-1), "med": middle}[name[:3]]
+    expected = by_loop(reduce, widen(x), footprint)
+    with planned_for(pick(rng, ["cpu", "gpu"])):
+        f = P(getattr(ndimage, name), footprint=footprint)
+        y, slope = jax.jit(lambda x: jax.jvp(f, (x,), (x,)))(x)
+    np.testing.assert_array_equal(widen(y), expected)
+    np.testing.assert_array_equal(widen(slope), expected)  # It comes from one pixel of that value.
+
+
+@pytest.mark.parametrize("count", range(1, 15))
+def test_the_network_sorts_every_sequence_of_bits(count):
+    values = list(np.indices((2,) * count, bool).reshape(count, -1))
+    for i, j in ranks._sorting_network(count):
+        values[i], values[j] = values[i] & values[j], values[i] | values[j]
+    assert (np.diff(np.int8(values), axis=0) >= 0).all()
+
+
+def test_a_weight_of_zero_is_skipped_unless_it_is_traced(rng):
+    x, star = random(rng, (9, 8)), np.array([[0, 1, 0], [2, -4, 3], [0, 5, 0.0]])
+    x[4, 4] = np.nan
+    assert np.isnan(ndimage.correlate(x, star)).sum() == 5
+    assert np.isnan(jax.jit(ndimage.correlate)(x, star)).sum() == 9
+    x[4, 4] = 1
+    grad = jax.grad(lambda w: ndimage.correlate(x, w).sum())(star)
+    assert_close(grad, by_loop(lambda a: a.sum((0, 1)), widen(x), star == star).reshape(3, 3))
+
+
+@pytest.mark.parametrize("name", ["gaussian_filter", "gaussian_filter1d"])
+def test_sigma_and_cval_have_gradients(rng, x64, name):
+    x, dy = random(rng, (2, 9, 8), "float64")
+
+    def loss(module, sigma, cval):
+        options = {"order": 1, "mode": "constant", "cval": cval, "radius": 5}
+        return (getattr(module, name)(x, sigma, **options) * dy).sum()
+
+    theirs = P(loss, scipy.ndimage)
+    expected = [
+        (theirs(1.5 + a, 2 + b) - theirs(1.5 - a, 2 - b)) / 2e-6 for a, b in np.eye(2) / 1e6
+    ]
+    np.testing.assert_allclose(jax.grad(P(loss, ndimage), (0, 1))(1.5, 2.0), expected, 1e-6, 1e-8)
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_batch_stays_sharded(rng, kind, dtype):
+    def f(module, x):
+        x = module.gaussian_filter(x, 1, axes=(1, 2))
+        x = module.correlate(x, [[[0, 0.5], [0.25, 0.25]]], mode="wrap")
+        return module.median_filter(module.minimum_filter(x, (1, 2, 3)), (1, 3, 3))
+
+    x, mesh = random(rng, (4, 8, 6), dtype), cpu_mesh({"a": 2}, kind)
+    with jax.set_mesh(mesh):
+        assert "all-gather" not in compiled_text(P(f, ndimage), jax.device_put(x, jax.P("a")))
+        for spec in (jax.P("a"), jax.P(None, "a")):
+            assert_close(jax.jit(P(f, ndimage))(jax.device_put(x, spec)), f(scipy.ndimage, x))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_a_program_does_not_grow_with_the_footprint(dtype):
+    def lines(side):
+        disk = np.hypot(*np.indices((side, side)) - side / 2) < side / 2
+        f = lambda x: [ndimage.correlate(x, disk), ndimage.median_filter(x, footprint=disk)]  # noqa: E731
+        return jax.jit(f).lower(shaped(300, 200, dtype=dtype)).as_text().count("\n")
+
+    assert lines(150) < 2 * lines(15)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3)])
+def test_a_scalar_and_an_empty_array(shape):
+    x = np.full(shape, 2, "float32")
+    for name in ("gaussian_filter", "uniform_filter", "maximum_filter", "median_filter"):
+        assert_close(getattr(ndimage, name)(x, 3), getattr(scipy.ndimage, name)(x, 3))
+
+
+def test_it_warns_as_scipy_does_and_takes_a_cval_that_never_wins():
+    x = np.arange(6, dtype="uint8")
+    with pytest.warns(UserWarning, match="ignoring size"):
+        actual = ndimage.minimum_filter(x, 5, [1, 1], "constant", np.inf)
+    np.testing.assert_array_equal(actual, [0, 0, 1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: ndimage.gaussian_filter(x, 1e9), ValueError, "8,000,000,001 taps"),
+        (lambda x: ndimage.uniform_filter(x, 10**9), ValueError, "the limit is"),
+        (lambda x: ndimage.median_filter(x, 10**5), ValueError, "10,000,000,000 taps"),
+        (lambda x: ndimage.median_filter(x, 3, mode="constant", cval=300), ValueError, "uint8 can"),
+        (lambda x: jax.jit(ndimage.gaussian_filter)(x, 1.0), TypeError, "needs a static radius"),
+        (lambda x: jax.jit(ndimage.uniform_filter)(x, 3), TypeError, "size must be static"),
+        (lambda x: ndimage.sobel(x, output=x), TypeError, "output"),
+    ],
+)
+def test_errors_of_our_own(call, error, message):
+    with pytest.raises(error, match=message):
+        call(np.ones((4, 3), "uint8"))
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", ["correlate", "median_filter", "maximum_filter"])
+def test_a_large_batch_in_slices_is_its_examples_side_by_side(rng, optimized, name):
+    def f(x, weights, cval):
+        argument = weights if name == "correlate" else (2, 3)
+        return getattr(ndimage, name)(x, argument, mode="constant", cval=cval, axes=(-2, -1))
+
+    x, dy = random(rng, (2, 6, 1000, 701))
+    y, dx, *shared = with_gradients(f)(x, *(rest := (random(rng, (2, 3)), 0.5)), dy)
+    each = jax.vmap(with_gradients(f), (0, None, None, 0))(x, *rest, dy)
+    assert_close([y, dx], each[:2])
+    assert_close(shared, [a.sum(0) for a in each[2:]], 1e-3)  # These sum millions of terms.
