@@ -118,6 +118,7 @@ def main(argv=None, image=IMAGE, volume=VOLUME, audio=AUDIO, rates=RATES):
     }
     resample = resamplers(*rates[0])["resample_poly"]
     grown["resample_poly, audio"] = functools.partial(resample, compat.signal), audio
+    grown["a plain copy, image"] = (lambda x: x + 1), image
     rows = [[name, *growth(*case, args.rounds)] for name, case in grown.items()]
     timing.show([["at 10x the size", "ms", "grows", "compile, s", "grows", "memory grows"], *rows])
 

@@ -127,7 +127,7 @@ def test_benchmark_agrees_with_its_peers_and_prints_a_table(benchmark, arguments
 def test_the_filters_are_timed_beside_scipy(capsys):
     sizes = {"image": (9, 8), "volume": (5, 4, 6), "audio": (300,), "rates": [(3, 2)]}
     beside_scipy.main(["--filter=median", "--rounds=1"], **sizes)
-    assert len(re.findall(r"\| +[\d.]+ \|$", capsys.readouterr().out, re.MULTILINE)) == 5
+    assert len(re.findall(r"\| +[\d.]+ \|$", capsys.readouterr().out, re.MULTILINE)) == 6
 
 
 @pytest.mark.sweep

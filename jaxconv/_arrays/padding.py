@@ -87,7 +87,7 @@ def extend(x: Array, g: Geometry, first_axis: int = 1) -> Array:
         if a.mode != "zeros":
             head = lead_in(x, axis, a.mode, max(a.low, 0))
             tail = continuation(x, axis, a.mode, max(a.high, 0))
-            x = jnp.concatenate([head, x, tail], axis)
+            x = workarounds.between(head, x, tail, axis)
     return x
 
 

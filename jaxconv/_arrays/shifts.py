@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays.gather import tap_gatherer
-from jaxconv._arrays.loops import UNROLL, Index, read, unravel
+from jaxconv._arrays.loops import UNROLL, Index, materialize, read, unravel
 from jaxconv._arrays.overlap_add import terms_per_pixel
 from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._spec.geometry import Geometry
@@ -53,6 +53,12 @@ def in_rows(g: Geometry, batch: int, target: Target) -> tuple[Geometry, int]:
     *outer, a = g.axes
     spare = -a.out % row * a.stride
     return Geometry((*outer, a.replace(high=a.high + spare))), row
+
+
+def from_rows(rows: Callable[[], Array], g: Geometry, channels: int, target: Target) -> Array:
+    """The result for `g`, from that of `in_rows`. A loop that fused this reshape is slow."""
+    y = materialize(lambda: rows().reshape(-1, channels)[: g.windows], target)
+    return y.reshape(1, *g.out, channels)
 
 
 def place(values: Array, tap: int, g: Geometry) -> Array:

@@ -67,6 +67,16 @@ def pad(a: Array, fill: Any, amounts: Any) -> Array:
     return lax.pad(a, fill, amounts)
 
 
+def between(head: Array, a: Array, tail: Array, axis: int) -> Array:
+    """The three joined along `axis`. For a lone long row, an old JAX takes 100 times too long."""
+    if not (_OLD_JAX and a.size == a.shape[axis] > 2**14):
+        return jnp.concatenate([head, a, tail], axis)
+    amounts = [(0, 0, 0)] * a.ndim
+    amounts[axis] = (head.size, tail.size, 0)
+    padded = lax.dynamic_update_slice_in_dim(lax.pad(a, a.dtype.type(0), amounts), head, 0, axis)
+    return lax.dynamic_update_slice_in_dim(padded, tail, head.size + a.size, axis)
+
+
 def library_is_right(op: Any) -> bool:
     """Whether `reduce_window` may be given `op`. With `lax.max`, it can drop a NaN on a CPU."""
     return not (_OLD_JAX and op is lax.max)

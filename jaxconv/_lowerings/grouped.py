@@ -49,8 +49,8 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     def total(padded: Array) -> Array:
         return sum_terms(len(weights), functools.partial(term, padded), _unroll(p)).astype(p.dtype)
 
-    y = materialize(total, p.target, padded)
-    return y.reshape(-1, p.features)[: p.geometry.windows] if row else y
+    compute = functools.partial(materialize, total, p.target, padded)
+    return shifts.from_rows(compute, p.geometry, p.features, p.target) if row else compute()
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
@@ -62,8 +62,8 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def _unroll(p: Task) -> int:
-    """LLVM does not vectorise a long sum over a few interleaved features."""
-    return 2 * CHUNK if 1 < p.features < VECTOR else UNROLL
+    """With few features, a longer sum is slower than a loop. With two, it is not vectorised."""
+    return UNROLL if p.features >= VECTOR else CHUNK * (3 if p.features == 1 else 2)
 
 
 def _by_group(a: Array, p: Problem) -> Array:

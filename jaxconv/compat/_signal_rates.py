@@ -169,7 +169,7 @@ def _run(h: Array, x: Array, fill: Array | None, windows: Axis, axis: int, mode:
             x = workarounds.pad(x, fill[0], [*[(0, 0, 0)] * (x.ndim - 1), (margin, margin, 0)])
         elif margin:
             head = _beyond(x[..., ::-1], margin, mode)[..., ::-1]
-            x = jnp.concatenate([head, x, _beyond(x, margin, mode)], -1)
+            x = workarounds.between(head, x, _beyond(x, margin, mode), x.ndim - 1)
         p = pass_problem(Op.FORWARD, Geometry((windows,)), 1, 1, (x, kernel), options)
         return run_pass(p, Layout(False, 1), x[..., None], kernel)[..., 0]
 

@@ -86,6 +86,15 @@ def test_long_pools_and_odd_lengths(rng, name, shape, taps, dilation):
     assert abs((np.float64(dx) * x).sum() - products.sum()) < 1e-5 * abs(products).sum()
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("padding", [(4, 0), (2, 3)])
+@pytest.mark.parametrize("mode", ["symmetric", "wrap"])
+def test_a_padding_mode_on_a_lone_long_row(rng, mode, padding):
+    x, kernel = random(rng, (20_001, 1)), random(rng, (5, 1, 1))
+    y = jax.jit(P(jaxconv.conv, padding=[padding], padding_mode=mode))(x, kernel)
+    assert_close(y[:, 0], np.correlate(np.pad(np.float64(x[:, 0]), padding, mode), kernel.ravel()))
+
+
 @on_cpu
 @pytest.mark.parametrize("length", [480_000, 480_001])
 @pytest.mark.parametrize(

@@ -171,8 +171,8 @@ def _combined(op: Any, x: Array, g: Geometry, target: Target) -> Array:
         shape = (-1, row, x.shape[-1]) if row else (x.shape[0], *g.out, x.shape[-1])
         return sum_terms(g.taps, lambda tap: read(tap).reshape(shape).astype(dtype), add=op)
 
-    y = _over_taps(total, rows, target, fill, x)
-    return y.reshape(1, *rows.out, -1)[..., : g.out[-1], :] if row else y
+    compute = functools.partial(_over_taps, total, rows, target, fill, x)
+    return shifts.from_rows(compute, g, x.shape[-1], target) if row else compute()
 
 
 def _by_runs(op: Any, image: Array, g: Geometry, target: Target) -> Array:

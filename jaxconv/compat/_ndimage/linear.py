@@ -100,7 +100,7 @@ class _Stencil:
             pixels = read(entry(taps, i)).astype(wide)
             return entry(weights, i) * (pixels.reshape(-1, row) if row else pixels)
 
+        total = functools.partial(sum_terms, len(taps), term)
         if not row:
-            return [sum_terms(len(taps), term)]
-        rows = materialize(lambda: sum_terms(len(taps), term), target)
-        return [rows.reshape(1, *g.out, 1)[..., : self.g.out[-1], :]]
+            return [total()]
+        return [shifts.from_rows(lambda: materialize(total, target), self.g, 1, target)]
