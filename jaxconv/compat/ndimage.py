@@ -5,7 +5,6 @@ Weights, `cval` and `sigma` may be traced, and have gradients. The other options
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,16 +13,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxconv._ops.options import each_axis
-from jaxconv._spec import dtypes
-from jaxconv.compat._ndimage import linear, ranks
+from jaxconv.compat._ndimage import filters, linear
 from jaxconv.compat._ndimage.arguments import (
     by_axis,
     checked_by_scipy,
-    fill,
     filtered_axes,
     is_traced,
     numbers,
-    windows,
 )
 
 __all__ = [
@@ -60,7 +56,7 @@ def correlate(
     [[23 31 12]
      [56 64 45]]
     """
-    return _correlate(input, numbers(weights).conj(), axes, mode, cval, origin)
+    return filters.correlate(input, numbers(weights).conj(), axes, mode, cval, origin)
 
 
 @checked_by_scipy
@@ -74,7 +70,7 @@ def convolve(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.convolve`: `correlate` with the weights reversed, and not conjugated."""
-    return _correlate(input, numbers(weights), axes, mode, cval, origin, flips=True)
+    return filters.correlate(input, numbers(weights), axes, mode, cval, origin, flips=True)
 
 
 @checked_by_scipy
@@ -87,7 +83,9 @@ def correlate1d(
     origin: int = 0,
 ) -> Array:
     """`scipy.ndimage.correlate1d`. As in SciPy, it multiplies by weights of zero too."""
-    return _correlate(input, numbers(weights).conj(), axis, mode, cval, origin, along_line=True)
+    return filters.correlate(
+        input, numbers(weights).conj(), axis, mode, cval, origin, along_line=True
+    )
 
 
 @checked_by_scipy
@@ -100,7 +98,9 @@ def convolve1d(
     origin: int = 0,
 ) -> Array:
     """`scipy.ndimage.convolve1d`."""
-    return _correlate(input, numbers(weights), axis, mode, cval, origin, True, along_line=True)
+    return filters.correlate(
+        input, numbers(weights), axis, mode, cval, origin, True, along_line=True
+    )
 
 
 @checked_by_scipy
@@ -116,8 +116,8 @@ def gaussian_filter1d(
     radius: int | None = None,
 ) -> Array:
     """`scipy.ndimage.gaussian_filter1d`. A traced `sigma` needs a `radius`."""
-    weights = _gaussian(sigma, order, truncate, radius)
-    return _correlate(input, weights, axis, mode, cval, along_line=True)
+    weights = filters.gaussian(sigma, order, truncate, radius)
+    return filters.correlate(input, weights, axis, mode, cval, along_line=True)
 
 
 @checked_by_scipy
@@ -143,11 +143,11 @@ def gaussian_filter(
     """
     options = {"sigma": sigma, "order": order, "radius": radius, "mode": mode}
     stages = [
-        (axis, _gaussian(width, derivative, truncate, reach), name)
+        (axis, filters.gaussian(width, derivative, truncate, reach), name)
         for axis, width, derivative, reach, name in by_axis(filtered_axes(axes, input), **options)
         if is_traced(width) or width > 1e-15
     ]
-    return _in_turn(input, stages, cval)
+    return filters.in_turn(input, stages, cval)
 
 
 @checked_by_scipy
@@ -155,7 +155,9 @@ def sobel(input: ArrayLike, axis: int = -1, mode: Any = "reflect", cval: ArrayLi
     """`scipy.ndimage.sobel`: a difference along `axis`, smoothed along every other axis."""
     modes = dict(by_axis(filtered_axes(None, input), mode=mode))
     stages = [(axis, [-1, 0, 1], modes.pop(axis % len(modes)))]
-    return _in_turn(input, stages + [(i, [1, 2, 1], name) for i, name in modes.items()], cval)
+    return filters.in_turn(
+        input, stages + [(i, [1, 2, 1], name) for i, name in modes.items()], cval
+    )
 
 
 @checked_by_scipy
@@ -164,7 +166,7 @@ def laplace(
 ) -> Array:
     """`scipy.ndimage.laplace`: the sum of the second differences along each axis."""
     pairs = by_axis(filtered_axes(axes, input), mode=mode)
-    terms = [_in_turn(input, [(axis, [1, -2, 1], name)], cval) for axis, name in pairs]
+    terms = [filters.in_turn(input, [(axis, [1, -2, 1], name)], cval) for axis, name in pairs]
     return functools.reduce(jnp.add, terms or [jnp.asarray(input)])
 
 
@@ -183,7 +185,7 @@ def uniform_filter(
     A NaN stays in the windows that cover it. SciPy's running sum carries it to the end of the line.
     """
     mean = functools.partial(linear.mean, cval=cval)
-    return _as_bytes(lambda x: _over_box(mean, x, size, mode, origin, axes), input)
+    return filters.as_bytes(lambda x: filters.over_box(mean, x, size, mode, origin, axes), input)
 
 
 @checked_by_scipy
@@ -198,7 +200,7 @@ def maximum_filter(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.maximum_filter`. A NaN always wins, and one pixel gets the gradient."""
-    return _extreme(True, input, size, footprint, mode, cval, origin, axes)
+    return filters.extreme(True, input, size, footprint, mode, cval, origin, axes)
 
 
 @checked_by_scipy
@@ -213,7 +215,7 @@ def minimum_filter(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.minimum_filter`. A NaN always wins, and one pixel gets the gradient."""
-    return _extreme(False, input, size, footprint, mode, cval, origin, axes)
+    return filters.extreme(False, input, size, footprint, mode, cval, origin, axes)
 
 
 @checked_by_scipy
@@ -238,78 +240,4 @@ def median_filter(
     if footprint is None:
         footprint = np.ones(each_axis("size", size, len(filtered_axes(axes, input))))
     rank = np.count_nonzero(footprint) // 2
-    return _ranked(rank, input, np.asarray(footprint, bool), mode, cval, origin, axes)
-
-
-def _correlate(
-    x: Any,
-    weights: Any,
-    axes: Any,
-    mode: str,
-    cval: Any,
-    origin: Any = 0,
-    flips: bool = False,
-    along_line: bool = False,
-) -> Array:
-    g = windows(x, axes, weights.shape, origin, mode)
-    if flips:
-        weights, g = weights.ravel()[::-1], g.map(lambda a: a.replace(low=a.high, high=a.low))
-    if jnp.iscomplexobj(weights):
-        x = x.astype(dtypes.of(np.zeros((), np.promote_types(dtypes.widened(x.dtype), "F"))))
-    return _as_bytes(lambda x: linear.weighted_sum(x, weights.ravel(), g, cval, along_line), x)
-
-
-def _in_turn(x: Any, stages: list[tuple[int, Any, str]], cval: Any) -> Array:
-    """`correlate1d` with each `(axis, weights, mode)`."""
-
-    def step(x: Array, stage: tuple[int, Any, str]) -> Array:
-        return _correlate(x, numbers(stage[1]), stage[0], stage[2], cval, along_line=True)
-
-    return _as_bytes(lambda x: functools.reduce(step, stages, x), x)
-
-
-def _as_bytes(f: Callable[[Array], Array], x: Any) -> Array:
-    """`f(x)`. SciPy computes with bools as it does with bytes, from the first axis to the last."""
-    return f(x.astype(np.uint8)) != 0 if x.dtype == bool else f(x)
-
-
-def _gaussian(sigma: Any, order: int, truncate: float, radius: int | None) -> Any:
-    """The weights that correlate with a derivative of a normalised Gaussian."""
-    if is_traced(sigma) and radius is None:
-        raise TypeError("a traced sigma needs a static radius, such as radius=8 for sigma up to 2.")
-    xp, sigma = (jnp, sigma) if is_traced(sigma) else (np, float(sigma))
-    radius = int(truncate * sigma + 0.5) if radius is None else radius
-    at, variance = np.arange(-radius, radius + 1.0), sigma * sigma
-    bell = xp.exp(-0.5 / variance * at**2)
-    before, weights = 0, bell / bell.sum()
-    for n in range(order):  # The recurrence of Hermite's polynomials.
-        before, weights = weights, (at * weights - n * before) / variance
-    return weights
-
-
-def _over_box(f: Any, x: Array, size: Any, mode: Any, origin: Any, axes: Any) -> Array:
-    """`f(x, windows)` along each axis in turn."""
-    options = {"size": size, "origin": origin, "mode": mode}
-    for axis, side, shift, name in by_axis(filtered_axes(axes, x), **options):
-        x = f(x, windows(x, axis, (int(side),), shift, name)) if side > 1 else x
-    return x
-
-
-def _extreme(largest: bool, x: Any, size: Any, footprint: Any, *rest: Any) -> Array:
-    mode, cval, origin, axes = rest
-    if dtypes.kind(x.dtype) == dtypes.INTEGER and not is_traced(cval):
-        info = jnp.iinfo(x.dtype)  # A value that never wins need not fit the type.
-        cval = max(cval, info.min) if largest else min(cval, info.max)
-    if footprint is not None and not (footprint := np.asarray(footprint, bool)).all():
-        return _ranked(largest * (footprint.sum() - 1), x, footprint, mode, cval, origin, axes)
-
-    def pool(x: Array, g: Any) -> Array:
-        return ranks.extreme(x, fill(cval, x, g), g, largest)
-
-    return _over_box(pool, x, size if footprint is None else footprint.shape, mode, origin, axes)
-
-
-def _ranked(rank: Any, x: Any, footprint: np.ndarray, *rest: Any) -> Array:
-    mode, cval, origin, axes = rest
-    g, taps = windows(x, axes, footprint.shape, origin, mode), np.flatnonzero(footprint)
-    return ranks.ranked(x, fill(cval, x, g), g, tuple(taps.tolist()), int(rank))
+    return filters.ranked(rank, input, np.asarray(footprint, bool), mode, cval, origin, axes)

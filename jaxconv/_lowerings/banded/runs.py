@@ -89,10 +89,9 @@ class Runs:
         at = np.arange(a.kernel)[:, None] * a.dilation - a.low % a.inflation
         window = -at // common % period * pow(a.stride // common, -1, period) % period
         pixel = ((window * a.stride + at) // a.inflation).clip(0)
-        later = jnp.arange(self.width // period, dtype=np.int32)[None]
-        place = np.int32(pixel * self.width + window) + later * (
-            a.stride // common * self.width + period
-        )
+        # Each period later, it reads a pixel that lies `stride // common` further along the run.
+        later = np.arange(self.width // period) * (a.stride // common * self.width + period)
+        place = jnp.add(np.int32(pixel * self.width + window), np.int32(later[None]))
         run, groups = self.wide.geometry.kernel[-1], (p.groups, p.group_channels)
         band = band.reshape(-1, run, *groups, self.width, p.groups, p.group_features)
         band = jnp.diagonal(band, 0, 2, 5).transpose(0, 1, 3, 2, 5, 4)
