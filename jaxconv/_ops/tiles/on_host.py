@@ -66,10 +66,12 @@ class _Slab:
         start = min(row * t.step, t.last_start)
         done = (t.size if row == t.count - 1 else min(start + t.step, t.last_start)) - start
         sums, out = (np.moveaxis(a, self.axis, 0) for a in (self.sums, self.out[example]))
-        for i in range(len(sums)):  # Row by row, since NumPy would copy all of an overlapping move.
-            if i < done:
-                out[start + i] = sums[i].astype(self.result.dtype)
-            sums[i] = sums[i + done] if i + done < len(sums) else 0
+        out[start : start + done] = sums[:done].astype(self.result.dtype, copy=False)
+        kept = len(sums) - done
+        for i in range(0, kept, max(done, 1)):  # NumPy would copy all of an overlapping move.
+            stop = min(i + done, kept)
+            sums[i:stop] = sums[i + done : stop + done]
+        sums[kept:] = 0
 
 
 def _checked(out: Any, job: Job, x: np.ndarray, batch: Shape) -> list[np.ndarray]:
