@@ -1,6 +1,8 @@
 """From the operands and options of a pass to its checked `Problem`."""
 
 import dataclasses
+import math
+import numbers
 from typing import Any, NamedTuple
 
 import jax
@@ -81,8 +83,42 @@ def converted(name: str, value: Any) -> jax.Array:
     return jnp.asarray(as_array(name, value) if isinstance(value, np.ndarray) else value)
 
 
+def checked_fill(value: Any, dtype: np.dtype) -> Any:
+    """`fill_value` checked against the result's type, or None for plain zeros."""
+    if (
+        not isinstance(value, numbers.Number | np.generic | np.ndarray | jax.Array)
+        or getattr(value, "shape", ()) != ()
+    ):
+        raise TypeError(f"fill_value must be a scalar, got {value!r}.")
+    if isinstance(value, jax.core.Tracer):
+        return value
+    number = np.asarray(value).item()
+    if dtypes.kind(dtype) <= dtypes.INTEGER:
+        least, most = (0, 1) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+        fits = not isinstance(number, complex) and least <= number <= most and number % 1 == 0
+    else:
+        fits = dtypes.kind(dtype) == dtypes.COMPLEX or _rounds_to(number, dtype)
+    if not fits:
+        raise ValueError(
+            f"fill_value={value} is not a value of {dtype}. Pass a dtype that holds it."
+        )
+    fill = np.asarray(value).astype(dtype)
+    return fill if any(fill.tobytes()) else None
+
+
+def _rounds_to(number: Any, dtype: np.dtype) -> bool:
+    """Whether `dtype` holds `number` up to rounding. Some small floats have no infinity or NaN."""
+    if isinstance(number, complex):
+        return False
+    with np.errstate(over="ignore"):
+        stored = float(np.asarray(float(number)).astype(dtype))
+    if math.isnan(number) or math.isnan(stored):
+        return math.isnan(number) and math.isnan(stored)
+    return math.isinf(stored) or abs(number) <= float(jnp.finfo(dtype).max)
+
+
 def fill_for(name: str, value: Any, dtype: np.dtype) -> Any:
-    """A value to pad with, as a scalar of `dtype`. As in SciPy, a fraction is cut off."""
+    """SciPy's value to pad with, as a scalar of `dtype`. A fraction is cut off, not refused."""
     traced = isinstance(value, jax.core.Tracer)
     fill = value if traced else np.asarray(value)
     fits = fill.size == 1 and (jnp.issubdtype(fill.dtype, jnp.number) or fill.dtype == bool)

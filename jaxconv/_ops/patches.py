@@ -1,8 +1,6 @@
 """`im2col` and its transpose, `col2im`."""
 
 import functools
-import math
-import numbers
 from typing import Any
 
 import jax
@@ -11,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import as_array
+from jaxconv._ops.arguments import as_array, checked_fill
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window, choice, sizes
 from jaxconv._primitive import autodiff
@@ -65,7 +63,7 @@ def im2col(
     _, size, channels = axes.split("x", x.shape)
     result = dtypes.result_type("dtype", dtype, dtypes.of(x))
     problem = axes.patch_problem(Op.IM2COL, window.over(size), channels, result, custom_vjp)
-    return _im2col(problem, axes, bool(flatten), x, _fill(fill_value, result))
+    return _im2col(problem, axes, bool(flatten), x, checked_fill(fill_value, result))
 
 
 def col2im(
@@ -125,40 +123,6 @@ def col2im(
     channels = axes.column_channels(cols.shape, geometry, bool(flatten))
     problem = axes.patch_problem(Op.COL2IM, geometry, channels, result, custom_vjp)
     return _col2im(problem, axes, bool(flatten), mean, cols)
-
-
-def _fill(value: Any, dtype: np.dtype) -> Any:
-    """`fill_value` checked against the result's type, or None for plain zeros."""
-    if (
-        not isinstance(value, numbers.Number | np.generic | np.ndarray | Array)
-        or getattr(value, "shape", ()) != ()
-    ):
-        raise TypeError(f"fill_value must be a scalar, got {value!r}.")
-    if isinstance(value, jax.core.Tracer):
-        return value
-    number = np.asarray(value).item()
-    if dtypes.kind(dtype) <= dtypes.INTEGER:
-        least, most = (0, 1) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-        fits = not isinstance(number, complex) and least <= number <= most and number % 1 == 0
-    else:
-        fits = dtypes.kind(dtype) == dtypes.COMPLEX or _rounds_to(number, dtype)
-    if not fits:
-        raise ValueError(
-            f"fill_value={value} is not a value of {dtype}. Pass a dtype that holds it."
-        )
-    fill = np.asarray(value).astype(dtype)
-    return fill if any(fill.tobytes()) else None
-
-
-def _rounds_to(number: Any, dtype: np.dtype) -> bool:
-    """Whether `dtype` holds `number` up to rounding. Some small floats have no infinity or NaN."""
-    if isinstance(number, complex):
-        return False
-    with np.errstate(over="ignore"):
-        stored = float(np.asarray(float(number)).astype(dtype))
-    if math.isnan(number) or math.isnan(stored):
-        return math.isnan(number) and math.isnan(stored)
-    return math.isinf(stored) or abs(number) <= float(jnp.finfo(dtype).max)
 
 
 def _of_kind(a: Array, dtype: np.dtype) -> Array:

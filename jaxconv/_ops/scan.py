@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxconv._arrays import padding as edges
 from jaxconv._arrays import shifts, workarounds
 from jaxconv._arrays.loops import CHUNK, Index
-from jaxconv._ops.arguments import as_array, fill_for
+from jaxconv._ops.arguments import as_array, checked_fill
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
 from jaxconv._primitive import autodiff
@@ -82,7 +82,7 @@ def scan_windows(
     window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
     axes = Layout.parse(layout, window.rank)
     g, first = window.over(axes.split("x", x.shape)[1]), axes.first_spatial_axis(x.ndim)
-    taps, fill = _taps(footprint, g), fill_for("fill_value", fill_value, dtypes.of(x))
+    taps, fill = _taps(footprint, g), checked_fill(fill_value, dtypes.of(x))
 
     @jax.jit
     @autodiff.with_casts
@@ -91,7 +91,7 @@ def scan_windows(
         init = jax.tree.map(lambda a: autodiff.vary(a, autodiff.replicated_axes(a, x)[0]), init)
         return scan_taps(fn, init, gathered(x, range(first, first + g.rank)), fill, g, first, taps)
 
-    return run(init, x, fill)
+    return run(init, x, jnp.asarray(0 if fill is None else fill, dtypes.of(x)))
 
 
 def _taps(footprint: Any, g: Geometry) -> np.ndarray:

@@ -144,7 +144,8 @@ def test_a_sharded_batch_stays_sharded(rng, kind):
     [
         ({"footprint": np.ones(3, bool)}, ValueError, r"booleans of shape kernel_size=\(2,\)"),
         ({"footprint": np.ones(2)}, ValueError, "got float64"),
-        ({"fill_value": 300}, ValueError, "one number that uint8 can hold"),
+        ({"fill_value": 300}, ValueError, "300 is not a value of uint8"),
+        ({"fill_value": 0.5}, ValueError, "0.5 is not a value of uint8"),
         ({"kernel_size": (10**9,), "padding": "SAME"}, ValueError, "1,000,000,000 taps"),
         ({"kernel_size": 2}, TypeError, r"Write \(2,\) for a signal"),
     ],
