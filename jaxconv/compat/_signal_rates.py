@@ -49,7 +49,7 @@ def upfirdn(
     >>> print(signal.upfirdn([0.5, 1, 0.5], [2, 4, 8], up=2))
     [1. 2. 3. 4. 6. 8. 4.]
 
-    No inserted zero is multiplied, and no value is computed only to be dropped.
+    The upsampled signal is never built, and no value is computed only to be dropped.
     """
     h, x = _taps("h", h), converted("x", x)
     up, down = (_rate(name, value) for name, value in (("up", up), ("down", down)))

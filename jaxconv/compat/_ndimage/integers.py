@@ -31,7 +31,7 @@ def weighted_sum(x: Array, weights: Any, g: Geometry, cval: Any, taps: Any, pair
 
 
 def mean(x: Array, g: Geometry, cval: Any) -> Array:
-    return _run(x, g, _mean, _with_64_bits(cval), _with_64_bits(g.taps))
+    return _run(x, g, _mean, _with_64_bits(cval))
 
 
 def _in_pairs(weights: np.ndarray) -> tuple[list[int], int]:
@@ -57,7 +57,7 @@ def _as_float64(a: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 @autodiff.with_casts
 def _run(x: Array, g: Geometry, f: Any, *numbers: Array) -> Array:
-    """`f(box, windows, target, numbers[1])` in float64, on boxes padded with `numbers[0]`."""
+    """`f(box, windows, target, *numbers[1:])` in float64, on boxes padded with `numbers[0]`."""
 
     def compute(images: Array, g: Geometry, *numbers: Array) -> Array:
         return in_blocks(functools.partial(_on_box, f, g), images, g, *numbers)
@@ -74,7 +74,7 @@ def _on_box(
     target: Target,
     *numbers: Array,
 ) -> Array:
-    cval, number = map(_as_float64, numbers)
+    cval, *weights = map(_as_float64, numbers)
 
     def filled() -> Array:
         """Constant padding holds `cval` itself, which the image's type may lack."""
@@ -85,12 +85,12 @@ def _on_box(
                 wide = jnp.where((at >= 0) & (at < a.size), wide, cval)
         return wide
 
-    return _wrapped(f(materialize(filled, target), windows, target, number), box.dtype)
+    return _wrapped(f(materialize(filled, target), windows, target, *weights), box.dtype)
 
 
-def _mean(box: Array, windows: Geometry, target: Target, count: Array) -> Array:
+def _mean(box: Array, windows: Geometry, target: Target) -> Array:
     """Sums of integers are exact in any order. But XLA may multiply by a rounded `1 / count`."""
-    sums = collect(box, None, windows, target)
+    sums, count = collect(box, None, windows, target), windows.taps
     nearest = jnp.round(sums / count)
     return jnp.where(abs(nearest * count) > abs(sums), nearest - jnp.sign(nearest), nearest)
 

@@ -21,7 +21,7 @@ from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.target import Target
 from jaxconv.compat._ndimage.frames import in_blocks, on_images, without_padding
 
-_LARGEST_NETWORK = 49  # Beyond this many taps, a network takes seconds to compile.
+_LARGEST_NETWORK = 49  # A network is unrolled, so a larger window takes a loop over bits.
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
