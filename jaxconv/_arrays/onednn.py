@@ -19,6 +19,7 @@ from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.kernel_form import KernelForm
 
 MOST_TAPS = 2**13
+MOST_ELEMENTS = 2**28  # Its code holds offsets within an example or a matrix in 32 bits.
 
 
 def convolution(
@@ -34,12 +35,29 @@ def convolution(
 
     oneDNN packs a copy of the kernel on every call, and takes its axes in any order for free.
     """
-    if g.rank == 1 and groups > 1:  # The fast depthwise code needs two axes.
-        plane = Geometry((Axis(1, 1), *g.axes))
-        options: dict[str, Any] = {"groups": groups, "dtype": dtype, "order": order}
-        kernel = lax.expand_dims(kernel, [order.index("K")])
-        return convolution(x[:, None], kernel, *bias, g=plane, **options)[:, 0]
-    given, stored = g.map(accepted), KernelForm(order).axes(g.rank)
+    x, given = _without_skipped(pad_zeros(x, margins(g)), g.map(accepted))
+    # Before version 3.12, oneDNN loses channels if the last axis has one tap and one window. So
+    # such axes are dropped. But its fast depthwise code needs two axes.
+    axes = [a for a in given.axes if a.kernel > 1 or a.out > 1]
+    given = Geometry((*[Axis(1, 1)] * (1 + (groups > 1) - len(axes)), *axes))
+    first = order.index("K")
+    kernel = kernel.reshape(*kernel.shape[:first], *given.kernel, *kernel.shape[first + g.rank :])
+    x = x.reshape(len(x), *given.size, x.shape[-1])
+    y = _convolution(x, kernel, bias, given, groups, dtype, order)
+    return y.reshape(len(x), *g.out, y.shape[-1])
+
+
+def _without_skipped(x: Array, g: Geometry) -> tuple[Array, Geometry]:
+    """Turns the stride of an axis with one tap into a slice. `is_safe` says why it must go."""
+    steps = [a.stride if a.kernel == 1 else 1 for a in g.axes]
+    x = lax.slice(x, [0] * x.ndim, x.shape, [1, *steps, 1])
+    return x, g.map(lambda a: Axis(a.out, 1) if a.kernel == 1 else a)
+
+
+def _convolution(
+    x: Array, kernel: Array, bias: Any, g: Geometry, groups: int, dtype: np.dtype, order: str
+) -> Array:
+    stored = KernelForm(order).axes(g.rank)
     *spatial, channels, features = map(stored.index, range(g.rank + 2))
     image = {"batch_dim": 0, "feature_dim": g.rank + 1, "spatial_dims": [*range(1, g.rank + 1)]}
     taps = {"input_feature_dim": channels, "output_feature_dim": features, "spatial_dims": spatial}
@@ -51,33 +69,44 @@ def convolution(
         "kernel": {"filter": taps},
         "fusions": {"ops": ["BIAS"] * len(bias)},
         "window": {
-            "pad_left": given.low,
-            "pad_right": [a.high for a in given.axes],
-            "strides": given.stride,
-            "window_dilations": given.dilation,
+            "pad_left": g.low,
+            "pad_right": [a.high for a in g.axes],
+            "strides": g.stride,
+            "window_dilations": g.dilation,
         },
     }
     result = jax.ShapeDtypeStruct((len(x), *g.out, kernel.shape[features]), dtype)
-    x = pad_zeros(x, margins(g))
     return _call("convolution", {"onednn_conv_config": config}, result, x, kernel, *bias)
 
 
 def is_safe(g: Geometry, channels: int, features: int, groups: int) -> bool:
     """Whether `convolution` stays within the shapes on which oneDNN's fast code was seen to run."""
+    # Before version 3.13, a buffer is too small for the rows that a stride skips between windows.
+    if any(1 < a.kernel < a.stride and a.out > 1 for a in g.axes[:-1]):
+        return False
     if groups == channels == features > 1:
         dilated = any(a.dilation > 1 and a.kernel > 1 for a in g.axes)
         if dilated or max(g.kernel) > 32:
             return False
+    return fits(g, channels, features, groups)
+
+
+def fits(g: Geometry, channels: int, features: int, groups: int) -> bool:
+    """The limits on size, which also hold for the calls that compute a layer's gradients."""
     if g.windows == 1 and g.taps > 27:  # It would hand this to its code for dense layers.
         return False
-    # Its code holds offsets within an example or a kernel in 32 bits.
     sizes = g.reach * channels, g.windows * features, g.taps * channels // groups * features
-    return g.taps <= MOST_TAPS and max(sizes) < 2**28
+    return g.taps <= MOST_TAPS and max(sizes) < MOST_ELEMENTS
 
 
 def matmul(a: Array, b: Array, transposed: bool = False) -> Array:
     """`a @ b` in float32, or `a.mT @ b` if `a` is `transposed`. Both have the same batch axes."""
-    shape = (*a.shape[:-2], a.shape[-1 if transposed else -2], b.shape[-1])
+    rows, (depth, columns) = a.shape[-1 if transposed else -2], b.shape[-2:]
+    large = max(rows * depth, depth * columns, rows * columns) >= MOST_ELEMENTS
+    # Before version 3.13, oneDNN can misread the strides of a vector, or overrun a buffer for it.
+    if large or 1 in (rows, depth, columns):
+        return lax.batch_matmul(a.mT if transposed else a, b, lax.Precision.HIGHEST)
+    shape = (*a.shape[:-2], rows, columns)
     config = {"onednn_matmul_config": {"transpose_a": transposed}}
     return _call("matmul", config, jax.ShapeDtypeStruct(shape, np.float32), a, b)
 

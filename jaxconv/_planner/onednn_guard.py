@@ -18,6 +18,10 @@ from jaxconv._spec.target import Target
 
 _TIME_LIMIT = 30  # seconds for the check
 
+_PREFIXES = ("ONEDNN_", "DNNL_")  # of oneDNN's environment variables
+_INSTRUCTIONS = ("MAX_CPU_ISA", "CPU_ISA_HINTS")  # The settings that make it run other code.
+_CACHE_CAPACITY = 1024  # oneDNN's default
+
 
 class Verdict(NamedTuple):
     fault: str | None  # Why the call must not be made, if so.
@@ -52,13 +56,23 @@ def refusal(call: str, target: Target) -> str | None:
         return "the program is for export"
     if target.devices > 1:
         return "XLA would gather a split batch, unless the call is inside shard_map"
-    for name in ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"):
-        if os.environ.get(name, "strict").lower() != "strict":
+    for name, value in _variables("DEFAULT_FPMATH_MODE").items():
+        if value.lower() != "strict":
             return f"{name} would let it round the operands"
+    # XLA queues the packing of a kernel, and leaves oneDNN's cache as the only owner of its code.
+    for name, value in _variables("PRIMITIVE_CACHE_CAPACITY").items():
+        if not re.fullmatch("[0-9]{4,9}", value) or int(value) < _CACHE_CAPACITY:
+            return f"{name} under {_CACHE_CAPACITY} would let it free code that is yet to run"
     verdict = _verdict(call)
     if cache_folder() and not verdict.fault and not verdict.can_store:
         return "this jaxlib cannot store the call in the compilation cache"
     return verdict.fault
+
+
+def _variables(*settings: str) -> dict[str, str]:
+    """Those of oneDNN's `settings` that the environment holds, under either of their names."""
+    names = (prefix + setting for prefix in _PREFIXES for setting in settings)
+    return {name: os.environ[name] for name in names if os.environ.get(name)}
 
 
 def build() -> tuple[str, str]:
@@ -79,8 +93,7 @@ def _verdict(call: str) -> Verdict:
 def listed(call: str) -> Verdict | None:
     """The verdict on a tested build, if oneDNN may use all of the processor's instructions."""
     tested = TESTED.get(build())
-    limited = {"ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"} & os.environ.keys()
-    if not tested or call not in tested.flags or limited or not _cpu_flags():
+    if not tested or call not in tested.flags or _variables(*_INSTRUCTIONS) or not _cpu_flags():
         return None
     return Verdict(None if tested.flags[call] in _cpu_flags() else NO_FAST_CODE, tested.can_store)
 
@@ -98,11 +111,14 @@ def checked(call: str) -> Verdict:
     """Runs `onednn_check` in a child process, which may die in our place."""
     if getattr(sys, "frozen", False):  # There `sys.executable` would start the application again.
         return Verdict("a frozen application cannot start its check")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    # The user's flags could give the child more devices, or have it write dumps and profiles.
+    settings = ("JAX_", "XLA_", "TF_", *_PREFIXES)
+    env = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
+    env |= _variables(*_INSTRUCTIONS)
     env |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "ONEDNN_VERBOSE": "1"}
     env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     if call == "matmul":  # Its slow code would hang with more than one thread.
-        env["NPROC"] = "1"
+        env["NPROC"] = env["PJRT_NPROC"] = "1"
     try:
         with tempfile.TemporaryDirectory() as scratch:  # A core dump goes with it.
             output = subprocess.run(

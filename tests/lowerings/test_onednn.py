@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import json
+import re
 
 import jax
 import numpy as np
@@ -12,7 +14,7 @@ from jaxconv._arrays import onednn
 from jaxconv._planner import onednn_guard
 from tests import reference
 from tests.cases import Case, pick
-from tests.helpers import assert_close, calls_onednn, has_onednn, random, with_gradients
+from tests.helpers import assert_close, calls_onednn, has_onednn, random, shaped, with_gradients
 
 pytestmark = [has_onednn, pytest.mark.by_version, pytest.mark.usefixtures("strict")]
 
@@ -48,6 +50,10 @@ LAYERS = {
     "phases without taps": (windows((22, 19), (1, 2), (3, 4)), 16, 24, 1, 3),
     "merged phases": (windows((203,), (16,), (8,), padding=((4, 3),)), 12, 20, 1, 3),
     "stride and dilation": (windows((25, 31), (3, 4), (2, 4), (3, 2)), 8, 16, 1, 2),
+    # oneDNN 3.7 would lose the last channels of a tall kernel on an image one window wide.
+    "one column": (windows((140, 1), (128, 1)), 60, 124, 1, 3),
+    "one column of windows": (windows((130, 2, 3), (128, 1, 1), (1, 2, 4)), 124, 60, 1, 3),
+    "skipped rows": (windows((67, 20), (1, 7), (4, 1)), 1, 16, 1, 3),
     "wide padding and a crop": (windows((9, 14), (2, 3), padding=((5, -2), (-1, 7))), 16, 16, 1, 3),
     "slabs of groups": (windows((14, 17), (3, 2)), 48, 24, 12, 3),
     "wide groups": (windows((15, 12), (2, 3), (2, 1)), 72, 51, 3, 3),
@@ -70,6 +76,46 @@ def test_each_form(rng, name):
     assert sum(step.lowering == "onednn" for step in steps) >= passes
     actual = with_gradients(functools.partial(jaxconv.conv, **options))(x, kernel, dy)
     assert_close(actual, reference.passes(x, kernel, dy, w, groups))
+
+
+def calls_in(f, *operands):
+    """For each call to oneDNN, its settings and the shapes of its operands."""
+    for line in jax.jit(f).lower(*operands).as_text().splitlines():
+        if "__onednn" in line:
+            config = re.search('backend_config = "(.*?)"', line)[1].replace("\\22", '"')
+            shapes = re.findall(r"tensor<([\dx]+)x[a-z]", line.rpartition(" : ")[2])
+            yield *json.loads(config).values(), *([*map(int, s.split("x"))] for s in shapes)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_call_has_a_shape_on_which_some_version_is_wrong(seed):
+    rng, found = np.random.default_rng(seed), []
+    for _ in range(12):
+        rank = pick(rng, [1, 2, 2, 3])
+        size, kernel, stride = (
+            tuple(pick(rng, each) for _ in range(rank))
+            for each in ([1, 2, 19, 40], [1, 1, 2, 3], [1, 2, 4])
+        )
+        w = windows(size, kernel, stride)
+        x, kernel, dy = arrays(rng, w, pick(rng, [1, 24]), pick(rng, [1, 16, 130]))
+        conv = functools.partial(jaxconv.conv, **options_of(w))
+        found += calls_in(with_gradients(conv), x, kernel, dy)
+    assert len(found) > 20
+    for config, a, b, result in found:
+        if "window" not in config:
+            assert 1 not in (*a, *b)
+            continue
+        taps = [b[axis] for axis in config["kernel"]["filter"]["spatial_dims"]]
+        axes = list(zip(config["window"]["strides"], taps, result[1:-1]))
+        assert all(stride <= k or out == 1 for stride, k, out in axes[:-1])
+        assert axes[-1][1:] != (1, 1) or max(taps) == 1
+
+
+@pytest.mark.parametrize(("channels", "taken"), [(66, False), (68, True), (3, False)])
+def test_a_pointwise_layer_of_ragged_bytes_is_kept_from_it(channels, taken):
+    operands = shaped(2, 9, 8, channels, dtype="uint8"), shaped(1, 1, channels, 32, dtype="int8")
+    conv = functools.partial(jaxconv.quantized_conv, algorithm="onednn")
+    assert calls_onednn(conv, *operands) == (taken and not onednn_guard.checked("uint8").fault)
 
 
 @pytest.mark.sample(2)

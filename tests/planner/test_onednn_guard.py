@@ -160,13 +160,42 @@ def test_bfloat16_is_widened_where_only_float32_is_safe(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("JAXCONV_ONEDNN", "0"), ("ONEDNN_DEFAULT_FPMATH_MODE", "BF16")]
+    ("name", "value"),
+    [
+        ("JAXCONV_ONEDNN", "0"),
+        ("ONEDNN_DEFAULT_FPMATH_MODE", "BF16"),
+        ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0"),
+        ("DNNL_PRIMITIVE_CACHE_CAPACITY", "1"),
+        ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "many"),  # oneDNN reads this as 0,
+        ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(2**32)),  # and this too.
+    ],
 )
 def test_the_environment_can_bar_it(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     assert_falls_back(name)
     monkeypatch.setattr(autotune, "measure", lambda plans: {plan.lowering: 1 for plan in plans})
     assert "onednn" not in forward(algorithm="autotune").seconds
+
+
+@pytest.mark.parametrize("value", ["", "1024", "65536"])
+def test_a_large_cache_does_not_bar_it(monkeypatch, value):
+    monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", value)
+    assert forward().lowering == "onednn"
+
+
+@pytest.mark.parametrize("name", ["ONEDNN_MAX_CPU_ISA", "DNNL_CPU_ISA_HINTS"])
+def test_a_variable_that_picks_other_code_calls_for_the_check(monkeypatch, name):
+    monkeypatch.setenv(name, "DEFAULT")
+    assert onednn_guard.listed("float32") is None
+
+
+def test_the_check_is_indifferent_to_the_users_flags_and_writes_nothing(monkeypatch, tmp_path):
+    expected = onednn_guard.checked("matmul")
+    flags = f"--xla_force_host_platform_device_count=4 --xla_dump_to={tmp_path}"
+    for name, value in {"XLA_FLAGS": flags, "DNNL_JIT_PROFILE": 6, "JITDUMPDIR": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    assert onednn_guard.checked.__wrapped__("matmul") == expected
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_arm_processor_starts_no_check(untested_jaxlib, monkeypatch):

@@ -35,6 +35,13 @@ def multiplied_type(p: Task) -> np.dtype:
     return BFLOAT16 if narrow else dtypes.FLOAT32
 
 
+def is_safe(p: Task) -> bool:
+    # With AMX, oneDNN 3.7 overruns a table on a 1x1 layer whose bytes do not come in fours.
+    if takes_bytes(p) and p.geometry.taps == 1 and p.channels % 4:
+        return False
+    return onednn.is_safe(p.geometry, p.channels, p.features, p.groups)
+
+
 def _result_type(p: Task) -> np.dtype:
     return BFLOAT16 if p.dtype == multiplied_type(p) == BFLOAT16 else p.accumulator
 
@@ -61,9 +68,9 @@ def copies(p: Task) -> int:
 
 
 def _copied_pixels(p: Task, converted: bool) -> int:
-    margins = onednn.margins(p.geometry)
-    pixels = math.prod(n + sum(pair) for n, pair in zip(p.geometry.size, margins))
-    return pixels * (converted or any(map(any, margins)))
+    g = p.geometry
+    size = tuple(a.out if a.kernel == 1 else onednn.accepted(a).size for a in g.axes)
+    return math.prod(size) * (converted or size != g.size or any(map(any, onednn.margins(g))))
 
 
 def is_depthwise(p: Problem) -> bool:

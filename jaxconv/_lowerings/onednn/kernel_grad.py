@@ -143,7 +143,7 @@ def _without_overlap(blocks: Blocks) -> Iterator[tuple[Blocks, Shape]]:
 def _is_one_product(p: Task) -> bool:
     """Whether the image is its own column matrix, so that blocks would only add copies."""
     plain = all(a.plain for a in p.geometry.axes) and p.groups == 1
-    small = max(p.elements("x"), p.elements("y")) < 2**28
+    small = max(p.elements("x"), p.elements("y")) < onednn.MOST_ELEMENTS
     return plain and small and p.operand_dtype == dtypes.FLOAT32 and not _slides(p)
 
 

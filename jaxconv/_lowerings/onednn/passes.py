@@ -41,14 +41,14 @@ def _available(p: Task) -> bool:
             return False
     elif p.accumulator != dtypes.FLOAT32:
         return False
-    if not onednn.is_safe(g, p.channels, p.features, p.groups if p.op is Op.FORWARD else 1):
+    if p.op is Op.FORWARD:
+        return forward.is_safe(p)
+    if not onednn.fits(g, p.channels, p.features, 1):
         return False
-    if p.op is not Op.INPUT_GRAD:
+    if p.op is Op.KERNEL_GRAD:
         return True
     few_parts = max(g.stride) <= _LONGEST_STRIDE and input_grad.parts(p) <= _MOST_PARTS
-    return few_parts and all(
-        onednn.is_safe(q.geometry, q.channels, q.features, q.groups) for q in input_grad.calls(p)
-    )
+    return few_parts and all(map(forward.is_safe, input_grad.calls(p)))
 
 
 def _reads_kernel(p: Task) -> bool:
@@ -70,7 +70,7 @@ def _worth_trying(p: Task) -> bool:
     On a long row of one channel, its time can grow with the square of the length.
     """
     read = {Op.FORWARD: p.channels, Op.INPUT_GRAD: p.features}.get(p.op)
-    if read == 1 and p.geometry.size[-1] > 2**16:
+    if read == 1 and max(p.geometry.size) > 2**16:
         return False
     dense = p.groups == 1 or forward.is_depthwise(p)
     regular = dense or p.group_channels % 4 == p.group_features % 4 == 0
