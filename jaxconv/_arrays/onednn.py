@@ -131,8 +131,8 @@ def accepted(a: Axis) -> Axis:
     The call has no negative padding, and its fast code no window that reads only padding.
     """
     a = a.replace(dilation=a.dilation if a.kernel > 1 else 1).fitted()
-    if a.out == 1:
-        a = a.replace(stride=min(a.stride, a.size + a.span))
+    if a.out == 1:  # With a stride here and one channel, oneDNN 3.7 to 3.12 read the wrong rows.
+        a = a.replace(stride=1)
     if -a.stride < a.high < 0:  # Pixels at the end that make no further window may stay.
         a = a.replace(high=0)
     left = a.size + min(a.low, 0) + min(a.high, 0)

@@ -50,9 +50,10 @@ LAYERS = {
     "phases without taps": (windows((22, 19), (1, 2), (3, 4)), 16, 24, 1, 3),
     "merged phases": (windows((203,), (16,), (8,), padding=((4, 3),)), 12, 20, 1, 3),
     "stride and dilation": (windows((25, 31), (3, 4), (2, 4), (3, 2)), 8, 16, 1, 2),
-    # oneDNN 3.7 would lose the last channels of a tall kernel on an image one window wide.
+    # oneDNN 3.7 would be wrong on these four.
     "one column": (windows((140, 1), (128, 1)), 60, 124, 1, 3),
     "one column of windows": (windows((130, 2, 3), (128, 1, 1), (1, 2, 4)), 124, 60, 1, 3),
+    "one strided window": (windows((23, 7), (3, 7), (1, 2), padding=((0, 0), (0, 0))), 1, 16, 1, 3),
     "skipped rows": (windows((67, 20), (1, 7), (4, 1)), 1, 16, 1, 3),
     "wide padding and a crop": (windows((9, 14), (2, 3), padding=((5, -2), (-1, 7))), 16, 16, 1, 3),
     "slabs of groups": (windows((14, 17), (3, 2)), 48, 24, 12, 3),
@@ -107,7 +108,8 @@ def test_no_call_has_a_shape_on_which_some_version_is_wrong(seed):
             continue
         taps = [b[axis] for axis in config["kernel"]["filter"]["spatial_dims"]]
         axes = list(zip(config["window"]["strides"], taps, result[1:-1]))
-        assert all(stride <= k or out == 1 for stride, k, out in axes[:-1])
+        assert all(stride <= k for stride, k, _ in axes[:-1])
+        assert all(stride == 1 for stride, _, out in axes if out == 1)
         assert axes[-1][1:] != (1, 1) or max(taps) == 1
 
 
