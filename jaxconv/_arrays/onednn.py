@@ -88,6 +88,9 @@ def is_safe(g: Geometry, channels: int, features: int, groups: int) -> bool:
         dilated = any(a.dilation > 1 and a.kernel > 1 for a in g.axes)
         if dilated or max(g.kernel) > 32:
             return False
+    # With bytes of one channel, it is wrong on a volume of one plane under a deeper kernel.
+    if g.rank == 3 and accepted(g.axes[0]).size == 1 < g.kernel[0]:
+        return False
     return fits(g, channels, features, groups)
 
 

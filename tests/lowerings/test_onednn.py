@@ -169,6 +169,15 @@ def test_bytes_are_exact(rng, types, extreme):
         assert_close(jax.jit(passes)(x, kernel, dy), reference.passes(x, kernel, dy, w)[:2])
 
 
+def test_bytes_of_one_channel_in_a_volume_of_one_plane(rng):
+    w = windows((1, 6, 25), (4, 2, 3), padding=((3, 1), (0, 0), (0, 0)))
+    x, kernel, dy = arrays(rng, w, 1, 16, dtype="int8")
+    x = x.view("uint8")
+    conv = functools.partial(jaxconv.conv, **options_of(w, preferred_element_type="int32"))
+    with jax.numpy_dtype_promotion("standard"):
+        assert_close(jax.jit(conv)(x, kernel), reference.passes(x, kernel, dy, w)[0])
+
+
 @pytest.mark.parametrize("size", [(5, 6), (30, 31)])
 def test_bytes_are_exact_where_onednn_would_round_its_sums(rng, monkeypatch, size):
     """Some of its code, which other processors take, passes the sums through float32."""
