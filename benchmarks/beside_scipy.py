@@ -63,6 +63,7 @@ def compiled(f, x):
 def speedup(name, call, module, x, rounds):
     ours, *_ = compiled(functools.partial(call, getattr(compat, module)), x)
     calls = {"SciPy": functools.partial(call, getattr(scipy, module), x), "jaxconv": ours}
+    assert isinstance(ours(), jax.Array)  # Given only NumPy arrays, `compat` would call SciPy.
     tolerance = 0 if x.dtype == np.uint8 else timing.float32_tolerance()
     timing.check_agreement(name, {each: f() for each, f in calls.items()}, tolerance)
     ms = timing.race(calls, rounds, turn=0.05)

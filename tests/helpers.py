@@ -44,12 +44,18 @@ def random(rng, shape, dtype="float32"):
     return np.asarray(values).astype(dtype)
 
 
+def assert_ours(actual):
+    """Given only NumPy arrays, a drop-in calls SciPy, which would then be compared with itself."""
+    assert all(isinstance(a, jax.Array) for a in jax.tree.leaves(actual)), "it is no JAX array"
+
+
 def assert_close(actual, expected, tolerance=None, dtype=None):
     """Compares pytrees in shape, dtype and value, at that dtype's tolerance. Integers are equal.
 
     `dtype` is one for all leaves, or a list. By default it is that of the expected leaf, but 32
     bits wide for NumPy's 64, in which the oracles compute.
     """
+    assert_ours(actual)
     actual, expected = jax.tree.leaves(actual), jax.tree.leaves(expected)
     dtypes = dtype if isinstance(dtype, list) else [dtype] * len(expected)
     for a, e, wanted in zip(actual, expected, dtypes, strict=True):
@@ -65,6 +71,7 @@ def assert_close(actual, expected, tolerance=None, dtype=None):
 
 
 def assert_same_bits(actual, expected, where=True):
+    assert_ours(actual)
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     where, bits = np.broadcast_to(where, actual.shape), f"u{actual.itemsize}"
@@ -82,15 +89,32 @@ def with_gradients(f):
 
 
 @contextlib.contextmanager
-def planned_for(platform):
+def planned_for(platform, needed=True):
     """Programs get that platform's plans, which are ordinary JAX code that any device can run.
 
-    Call only newly jitted functions inside: JAX's caches do not know of the change.
+    Call only newly jitted functions inside: JAX's caches do not know of the change. Unless
+    `needed` is false, it is a fault if no program asks for a plan.
     """
     target = mock.Mock(side_effect=lambda _, *rest, **more: Target(platform, *rest, **more))
     with mock.patch("jaxconv._primitive.compiling.Target", target):
         yield
-    assert target.called
+    assert target.called or not needed
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gains an entry for each program that XLA compiles."""
+    found = []
+
+    def note(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            found.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def shaped(*shape, dtype="float32"):

@@ -63,26 +63,6 @@ class Compute:
         )
 
 
-def as_array(name: str, value: Any) -> Any:
-    """`value` if it has a shape and a dtype. Lists are refused, as in `jax.numpy`."""
-    if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            raise TypeError(
-                f"{name} must hold numbers, got PRNG keys. Pass jax.random.key_data({name})."
-            )
-        if isinstance(value, np.ndarray):
-            _check_narrowing(name, value)
-        return value
-    if hasattr(value, "__jax_array__"):
-        return value.__jax_array__()
-    raise TypeError(f"{name} must be an array, got {type(value).__name__}. Use jnp.asarray.")
-
-
-def converted(name: str, value: Any) -> jax.Array:
-    """`jnp.asarray`, for a drop-in whose original takes lists too."""
-    return jnp.asarray(as_array(name, value) if isinstance(value, np.ndarray) else value)
-
-
 def checked_fill(value: Any, dtype: np.dtype) -> Any:
     """`fill_value` checked against the result's type, or None for plain zeros."""
     if (
@@ -92,7 +72,8 @@ def checked_fill(value: Any, dtype: np.dtype) -> Any:
         raise TypeError(f"fill_value must be a scalar, got {value!r}.")
     if isinstance(value, jax.core.Tracer):
         return value
-    number = np.asarray(value).item()
+    value = np.asarray(jax.device_get(value))
+    number = value.item()
     if dtypes.kind(dtype) <= dtypes.INTEGER:
         least, most = (0, 1) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
         fits = not isinstance(number, complex) and least <= number <= most and number % 1 == 0
@@ -102,7 +83,7 @@ def checked_fill(value: Any, dtype: np.dtype) -> Any:
         raise ValueError(
             f"fill_value={value} is not a value of {dtype}. Pass a dtype that holds it."
         )
-    fill = np.asarray(value).astype(dtype)
+    fill = value.astype(dtype)
     return fill if any(fill.tobytes()) else None
 
 
@@ -120,7 +101,7 @@ def _rounds_to(number: Any, dtype: np.dtype) -> bool:
 def fill_for(name: str, value: Any, dtype: np.dtype) -> Any:
     """SciPy's value to pad with, as a scalar of `dtype`. A fraction is cut off, not refused."""
     traced = isinstance(value, jax.core.Tracer)
-    fill = value if traced else np.asarray(value)
+    fill = value if traced else np.asarray(jax.device_get(value))
     fits = fill.size == 1 and (jnp.issubdtype(fill.dtype, jnp.number) or fill.dtype == bool)
     fits = fits and (dtypes.kind(dtype) == dtypes.COMPLEX or not jnp.iscomplexobj(fill))
     if fits and not traced and dtypes.kind(dtype) == dtypes.INTEGER:
@@ -131,19 +112,6 @@ def fill_for(name: str, value: Any, dtype: np.dtype) -> Any:
             "can, or convert the input to a wider type."
         )
     return fill.astype(dtype).reshape(())
-
-
-def _check_narrowing(name: str, a: np.ndarray) -> None:
-    """Refuses 64-bit integers that JAX would silently wrap round as it narrows them."""
-    if a.dtype.kind not in "iu" or a.size == 0 or (dtype := dtypes.of(a)) == a.dtype:
-        return
-    stored = a[*(slice(None if stride else 1) for stride in a.strides)]  # It may be a broadcast.
-    for value in (int(stored.min()), int(stored.max())):
-        if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-            raise ValueError(
-                f"{name} holds {value}, but JAX would narrow its {a.dtype} to {dtype}. Pass "
-                "smaller numbers, or call jax.config.update('jax_enable_x64', True) first."
-            )
 
 
 class Operands(NamedTuple):

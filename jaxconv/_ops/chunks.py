@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconv._ops.arguments import as_array
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import axis_paddings, is_sequence, per_axis, require_static
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import spans

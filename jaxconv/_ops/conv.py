@@ -9,8 +9,9 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._ops import arguments
-from jaxconv._ops.arguments import Compute, as_array
+from jaxconv._ops.arguments import Compute
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
 from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes

@@ -9,9 +9,10 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import Compute, as_array, forward_problem, transposed_problem
+from jaxconv._ops.arguments import Compute, forward_problem, transposed_problem
 from jaxconv._ops.chunks import Chunk
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import type_of
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, choice
 from jaxconv._ops.table import Table
 from jaxconv._planner.autotune import default_device
@@ -164,7 +165,7 @@ def explain(
             f"explain takes one layer's input and kernel, got a {type(x).__name__}. For a model "
             "or a function, call jaxconv.swap(model).explain(x)."
         )
-    x, kernel = as_array("x", x), as_array("kernel", kernel)
+    x, kernel = type_of("x", x), type_of("kernel", kernel)
     window: tuple[Any, ...] = (stride, padding, dilation, padding_mode)
     compute = Compute.parse(
         groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import as_array, checked_fill
+from jaxconv._ops.arguments import checked_fill
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window, choice, sizes
 from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes

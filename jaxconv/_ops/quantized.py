@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxconv._arrays.gemm import as_int8
-from jaxconv._ops.arguments import Compute, as_array, forward_problem
+from jaxconv._ops.arguments import Compute, forward_problem
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis
 from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes

@@ -15,8 +15,9 @@ from jax.typing import ArrayLike
 from jaxconv._arrays import padding as edges
 from jaxconv._arrays import shifts, workarounds
 from jaxconv._arrays.loops import CHUNK, Index
-from jaxconv._ops.arguments import as_array, checked_fill
+from jaxconv._ops.arguments import checked_fill
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array, in_leaf
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered
@@ -78,7 +79,7 @@ def scan_windows(
     Returns:
         The last carry, and the outs of all visited taps, stacked on a new first axis.
     """
-    x = as_array("x", x)
+    x, init = as_array("x", x), jax.tree.map(functools.partial(in_leaf, "init"), init)
     window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
     axes = Layout.parse(layout, window.rank)
     g, first = window.over(axes.split("x", x.shape)[1]), axes.first_spatial_axis(x.ndim)
@@ -103,7 +104,7 @@ def _taps(footprint: Any, g: Geometry) -> np.ndarray:
         return np.arange(g.taps, dtype=np.int32)
     if isinstance(footprint, jax.core.Tracer):
         raise TypeError("footprint must be static, but is traced. Build it with NumPy.")
-    mask = np.asarray(footprint)
+    mask = np.asarray(jax.device_get(footprint))
     if mask.dtype != bool or mask.shape != g.kernel:
         raise ValueError(
             f"footprint must be booleans of shape kernel_size={g.kernel}, got {mask.dtype} of "

@@ -12,14 +12,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._ops import halo
-from jaxconv._ops.arguments import (
-    Compute,
-    as_array,
-    forward_window,
-    pass_problem,
-    transposed_window,
-)
+from jaxconv._ops.arguments import Compute, forward_window, pass_problem, transposed_window
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
 from jaxconv._primitive import autodiff, widening
 from jaxconv._spec import dtypes

@@ -12,10 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxconv._arrays.loops import positions
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.segments import steps_since_change, within_segment
-from jaxconv._ops.arguments import Compute, as_array, forward_problem, transposed_problem
+from jaxconv._ops.arguments import Compute, forward_problem, transposed_problem
 from jaxconv._ops.chunks import Chunk, PackedState, is_pair
 from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Padding, PerAxis
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered, sharded_like

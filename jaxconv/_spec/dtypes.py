@@ -45,6 +45,12 @@ def wider(a: np.dtype, b: np.dtype) -> np.dtype:
     return max(b, a, key=lambda dtype: dtype.itemsize)
 
 
+def promoted(a: np.dtype, b: np.dtype) -> np.dtype:
+    """NumPy's common type, as wide as is enabled. JAX's would turn uint16 into float16."""
+    known = (dtype if dtype == np.float16 else widened(dtype) for dtype in (a, b))
+    return np.dtype(jax.dtypes.canonicalize_dtype(a if a == b else np.result_type(*known)))
+
+
 def accumulator(operand: np.dtype, result: np.dtype) -> np.dtype:
     """The type of every sum. Integers wrap alike whether they are narrowed early or late."""
     least = FLOAT32 if kind(result) >= FLOAT else INT32

@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax, sharding
 
-from jaxconv._ops.arguments import Compute, Planning, as_array
+from jaxconv._ops.arguments import Compute, Planning
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import integer
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape

@@ -13,9 +13,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from jaxconv._arrays import workarounds
 from jaxconv._arrays.padding import continuation
-from jaxconv._ops.arguments import Compute, converted, fill_for, pass_problem
+from jaxconv._ops.arguments import Compute, fill_for, pass_problem
 from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import converted
 from jaxconv._ops.options import choice, integer
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered
@@ -24,6 +25,7 @@ from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Op
 from jaxconv._spec.sizes import INDEX_LIMIT, ceil_div
+from jaxconv.compat._scipy import drop_in, original
 from jaxconv.compat._slices import by_examples
 
 _COPIES = {"symmetric": "symmetric", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -34,6 +36,7 @@ _BACKGROUNDS |= {"minimum": jnp.min, "maximum": jnp.max}
 _HIGHEST_RATE = 2**20  # For a filter that is designed here, with 20 taps for each unit.
 
 
+@drop_in("signal")
 def upfirdn(
     h: ArrayLike,
     x: ArrayLike,
@@ -45,9 +48,10 @@ def upfirdn(
 ) -> Array:
     """`scipy.signal.upfirdn`: upsamples `x`, filters it with `h`, and keeps every `down`th value.
 
+    >>> import jax.numpy as jnp
     >>> from jaxconv.compat import signal
-    >>> print(signal.upfirdn([0.5, 1, 0.5], [2, 4, 8], up=2))
-    [1. 2. 3. 4. 6. 8. 4.]
+    >>> signal.upfirdn([0.5, 1, 0.5], jnp.array([2, 4, 8]), up=2)
+    Array([1., 2., 3., 4., 6., 8., 4.], dtype=float32)
 
     The upsampled signal is never built, and no value is computed only to be dropped.
     """
@@ -58,6 +62,7 @@ def upfirdn(
     return _resample(h, x, up, down, axis, mode, cval, 0, out)
 
 
+@drop_in("signal")
 def resample_poly(
     x: ArrayLike,
     up: int,
@@ -113,15 +118,12 @@ def _taps(name: str, value: Any) -> Array:
 
 
 def _low_pass(up: int, down: int, window: Any, dtype: Any) -> np.ndarray:
-    # Importing it takes a second, which only its users should pay.
-    from scipy.signal import firwin  # type: ignore[import-untyped]
-
     if (rate := max(up, down)) > _HIGHEST_RATE:
         raise ValueError(
             f"up/down is {up}/{down} in lowest terms, which needs a filter of {20 * rate + 1:,} "
             f"taps. Round it to a fraction with terms up to {_HIGHEST_RATE:,}."
         )
-    h = up * firwin(20 * rate + 1, 1 / rate, window=window)
+    h = up * original("signal", "firwin")(20 * rate + 1, 1 / rate, window=window)
     return h.astype(np.finfo(dtypes.widened(np.dtype(dtype))).dtype)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._ops.arguments import as_array
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import each_axis, per_axis
 from jaxconv._ops.resample import adaptive, band
 from jaxconv._ops.resample.steps import resample
@@ -43,7 +43,8 @@ def interpolate(
     The nearest modes take any dtype, and the others floats or uint8. PyTorch computes uint8 in
     fixed point, so those results may differ from its own by a level or two.
     """
-    check_ndim("input", as_array("input", input), 3, 4, 5)
+    input = as_array("input", input)
+    check_ndim("input", input, 3, 4, 5)
     given = spatial_size(input, input.ndim - 2)
     method = _Interpolation(mode, align_corners, bool(antialias)).checked(len(given))
     if (size is None) == (scale_factor is None):

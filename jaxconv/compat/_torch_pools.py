@@ -5,8 +5,8 @@ from typing import Any
 
 from jax import Array
 
-from jaxconv._ops.arguments import as_array
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Window, each_axis, integer, sizes
 from jaxconv._ops.pool.functions import indices, maximum, mean
 from jaxconv._ops.pool.stages import Pool
@@ -14,7 +14,7 @@ from jaxconv._ops.pool.unpool import unpool
 from jaxconv._ops.resample import adaptive
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape, ceil_div
+from jaxconv._spec.sizes import INDEX_LIMIT, Shape, ceil_div
 from jaxconv.compat._torch_options import (
     Ints,
     check_ndim,
@@ -28,7 +28,7 @@ from jaxconv.compat._torch_options import (
 def _windows(
     input: Array, rank: int, kernel_size: Ints, stride: Any, padding: Ints, dilation: Ints
 ) -> Geometry:
-    check_ndim("input", as_array("input", input), rank + 1, rank + 2)
+    check_ndim("input", input, rank + 1, rank + 2)
     kernel = ints("kernel_size", kernel_size, rank, 1)
     unset = stride is None or (isinstance(stride, Sequence) and not stride)
     options = window_options(rank, kernel if unset else stride, padding, dilation)
@@ -56,6 +56,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         return_indices: bool = False,
     ) -> Array | tuple[Array, Array]:
         """A tie goes to the first maximum. Indices are int32."""
+        input = as_array("input", input)
         g = _windows(input, rank, kernel_size, stride, padding, dilation)
         g = g.map(_with_partial_window) if ceil_mode else g
         operands = Pool(g.check()), Layout(True, rank), input
@@ -75,11 +76,14 @@ def _avg_pool(rank: int) -> Callable[..., Array]:
         divisor_override: int | None = None,
     ) -> Array:
         """The mean of integers is float32."""
+        input = as_array("input", input)
         floor = _windows(input, rank, kernel_size, stride, padding, 1)
         g = (floor.map(_with_partial_window) if ceil_mode else floor).check()
         pool = Pool(g, counted=g)
         if divisor_override is not None:
-            pool = Pool(g, integer("divisor_override", divisor_override, 1))
+            if integer("divisor_override", divisor_override, 1 - INDEX_LIMIT) == 0:
+                raise ValueError("divisor_override must not be 0. For a plain sum, pass 1.")
+            pool = Pool(g, int(divisor_override))
         elif count_include_pad:  # The padding counts, but not the overhang of a partial window.
             padded = (
                 a.replace(size=f.padded, low=0, high=a.high - f.high)
@@ -93,7 +97,7 @@ def _avg_pool(rank: int) -> Callable[..., Array]:
 
 def _adaptive_size(input: Array, rank: int, output_size: Any) -> Shape:
     """`None` keeps the size of an axis."""
-    check_ndim("input", as_array("input", input), rank + 1, rank + 2)
+    check_ndim("input", input, rank + 1, rank + 2)
     size = spatial_size(input, rank)
     given = each_axis("output_size", output_size, rank)
     return tuple(n if m is None else integer("output_size", m, 0) for n, m in zip(size, given))
@@ -102,6 +106,7 @@ def _adaptive_size(input: Array, rank: int, output_size: Any) -> Shape:
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     def function(input: Array, output_size: Any, return_indices: bool = False) -> Any:
         """A tie goes to the first maximum. Indices are int32."""
+        input = as_array("input", input)
         out = _adaptive_size(input, rank, output_size)
         return adaptive.maximum(out, bool(return_indices), input)
 
@@ -111,6 +116,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
 def _adaptive_avg_pool(rank: int) -> Callable[..., Array]:
     def function(input: Array, output_size: Any) -> Array:
         """The mean of integers is float32."""
+        input = as_array("input", input)
         return adaptive.mean(_adaptive_size(input, rank, output_size), input)
 
     return named(function, f"adaptive_avg_pool{rank}d")
@@ -126,7 +132,8 @@ def _max_unpool(rank: int) -> Callable[..., Array]:
         output_size: Sequence[int] | None = None,
     ) -> Array:
         """Of the values that share an index, the last is kept, and it alone has a gradient."""
-        check_ndim("input", as_array("input", input), rank + 1, rank + 2)
+        input = as_array("input", input)
+        check_ndim("input", input, rank + 1, rank + 2)
         kernel = ints("kernel_size", kernel_size, rank, 1)
         window = window_options(rank, kernel if stride is None else stride, padding, 1)
         axes = zip(spatial_size(input, rank), window["stride"], kernel, window["padding"])

@@ -10,7 +10,7 @@ from jax.image import ResizeMethod
 from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
-from jaxconv._ops.arguments import as_array
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import integer
 from jaxconv._ops.resample import band
 from jaxconv._ops.resample.steps import resample
@@ -64,8 +64,8 @@ def _band(size: int, out: int, method: ResizeMethod, antialias: bool) -> band.Ba
         band.check_size(out)
         # Which pixel wins a tie depends on how XLA divides, and so on its version.
         with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            pixels = jax.image.resize(np.arange(size, dtype=np.int32), (out,), method)
-        return band.nearest(size, np.asarray(pixels))
+            pixels = jax.image.resize(jax.device_put(np.arange(size, dtype="i4")), (out,), method)
+        return band.nearest(size, jax.device_get(pixels))
     real = jax.dtypes.canonicalize_dtype(float).type
     outputs, scale = band.outputs(out, real), real(1 / (out / size))
     if method is ResizeMethod.AREA:

@@ -19,7 +19,8 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import Planning, converted
+from jaxconv._ops.arguments import Planning
+from jaxconv._ops.operands import converted
 from jaxconv._ops.options import choice, padding_pairs, per_axis
 from jaxconv._ops.patches import im2col
 from jaxconv._spec import dtypes

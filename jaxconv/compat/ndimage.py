@@ -1,7 +1,9 @@
-"""`scipy.ndimage`'s filters, with SciPy's signatures less `output`.
+"""`scipy.ndimage`'s filters, with SciPy's signatures.
 
-A result has the shape and the dtype of the input, and integers are rounded as SciPy rounds them.
-Weights, `cval` and `sigma` may be traced, and have gradients. The other options are static.
+A call with no JAX array is SciPy's own, and returns a NumPy array. Any other is computed here. Its
+result has the shape of the input, and its dtype unless `output` names another. Integers are rounded
+as SciPy rounds them. Weights, `cval` and `sigma` may be traced, and have gradients. The other
+options are static.
 """
 
 import functools
@@ -13,7 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxconv._ops.options import each_axis
-from jaxconv.compat._ndimage import filters, linear
+from jaxconv.compat._ndimage import filters, gaussian, linear
 from jaxconv.compat._ndimage.arguments import (
     by_axis,
     checked_by_scipy,
@@ -21,6 +23,7 @@ from jaxconv.compat._ndimage.arguments import (
     is_traced,
     numbers,
 )
+from jaxconv.compat._scipy import drop_in
 
 __all__ = [
     "convolve",
@@ -38,10 +41,12 @@ __all__ = [
 ]
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def correlate(
     input: ArrayLike,
     weights: ArrayLike,
+    output: Any = None,
     mode: str = "reflect",
     cval: ArrayLike = 0.0,
     origin: Any = 0,
@@ -50,19 +55,22 @@ def correlate(
 ) -> Array:
     """`scipy.ndimage.correlate`. Concrete weights of zero are skipped, and so cost nothing.
 
-    >>> import numpy as np
+    >>> import jax.numpy as jnp
     >>> from jaxconv.compat import ndimage
-    >>> print(ndimage.correlate(np.array([[1, 2, 3], [4, 5, 6]]), [[1, 0, 10]], mode="wrap"))
-    [[23 31 12]
-     [56 64 45]]
+    >>> ndimage.correlate(jnp.array([[1, 2, 3], [4, 5, 6]]), [[1, 0, 10]], mode="wrap")
+    Array([[23, 31, 12],
+           [56, 64, 45]], dtype=int32)
     """
-    return filters.correlate(input, numbers(weights).conj(), axes, mode, cval, origin)
+    stage = filters.weighing(numbers(weights).conj(), axes, mode, cval, origin)
+    return filters.in_turn(input, [stage], output)
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def convolve(
     input: ArrayLike,
     weights: ArrayLike,
+    output: Any = None,
     mode: str = "reflect",
     cval: ArrayLike = 0.0,
     origin: Any = 0,
@@ -70,45 +78,50 @@ def convolve(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.convolve`: `correlate` with the weights reversed, and not conjugated."""
-    return filters.correlate(input, numbers(weights), axes, mode, cval, origin, flips=True)
+    stage = filters.weighing(numbers(weights), axes, mode, cval, origin, flips=True)
+    return filters.in_turn(input, [stage], output)
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def correlate1d(
     input: ArrayLike,
     weights: ArrayLike,
     axis: int = -1,
+    output: Any = None,
     mode: str = "reflect",
     cval: ArrayLike = 0.0,
     origin: int = 0,
 ) -> Array:
     """`scipy.ndimage.correlate1d`. As in SciPy, it multiplies by weights of zero too."""
-    return filters.correlate(
-        input, numbers(weights).conj(), axis, mode, cval, origin, along_line=True
-    )
+    stage = filters.along_line(numbers(weights).conj(), axis, mode, cval, origin)
+    return filters.in_turn(input, [stage], output)
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def convolve1d(
     input: ArrayLike,
     weights: ArrayLike,
     axis: int = -1,
+    output: Any = None,
     mode: str = "reflect",
     cval: ArrayLike = 0.0,
     origin: int = 0,
 ) -> Array:
     """`scipy.ndimage.convolve1d`."""
-    return filters.correlate(
-        input, numbers(weights), axis, mode, cval, origin, True, along_line=True
-    )
+    stage = filters.along_line(numbers(weights), axis, mode, cval, origin, flips=True)
+    return filters.in_turn(input, [stage], output)
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def gaussian_filter1d(
     input: ArrayLike,
     sigma: ArrayLike,
     axis: int = -1,
     order: int = 0,
+    output: Any = None,
     mode: str = "reflect",
     cval: ArrayLike = 0.0,
     truncate: float = 4.0,
@@ -116,15 +129,17 @@ def gaussian_filter1d(
     radius: int | None = None,
 ) -> Array:
     """`scipy.ndimage.gaussian_filter1d`. A traced `sigma` needs a `radius`."""
-    weights = filters.gaussian(sigma, order, truncate, radius)
-    return filters.correlate(input, weights, axis, mode, cval, along_line=True)
+    weights = gaussian.weights(sigma, order, truncate, radius)
+    return filters.in_turn(input, [filters.along_line(weights, axis, mode, cval)], output)
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def gaussian_filter(
     input: ArrayLike,
     sigma: Any,
     order: Any = 0,
+    output: Any = None,
     mode: Any = "reflect",
     cval: ArrayLike = 0.0,
     truncate: float = 4.0,
@@ -143,37 +158,51 @@ def gaussian_filter(
     """
     options = {"sigma": sigma, "order": order, "radius": radius, "mode": mode}
     stages = [
-        (axis, filters.gaussian(width, derivative, truncate, reach), name)
+        gaussian.stage(width, (derivative, truncate, reach), axis, name, cval)
         for axis, width, derivative, reach, name in by_axis(filtered_axes(axes, input), **options)
-        if is_traced(width) or width > 1e-15
+        if is_traced(width) or numbers(width) > gaussian.NO_WIDTH
     ]
-    return filters.in_turn(input, stages, cval)
+    return filters.in_turn(input, stages, output)
 
 
+@drop_in("ndimage")
 @checked_by_scipy
-def sobel(input: ArrayLike, axis: int = -1, mode: Any = "reflect", cval: ArrayLike = 0.0) -> Array:
+def sobel(
+    input: ArrayLike,
+    axis: int = -1,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: ArrayLike = 0.0,
+) -> Array:
     """`scipy.ndimage.sobel`: a difference along `axis`, smoothed along every other axis."""
     modes = dict(by_axis(filtered_axes(None, input), mode=mode))
-    stages = [(axis, [-1, 0, 1], modes.pop(axis % len(modes)))]
-    return filters.in_turn(
-        input, stages + [(i, [1, 2, 1], name) for i, name in modes.items()], cval
-    )
+    lines = [([-1, 0, 1], axis, modes.pop(axis % len(modes)))]
+    lines += [([1, 2, 1], *pair) for pair in modes.items()]
+    return filters.in_turn(input, [filters.along_line(*line, cval) for line in lines], output)
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def laplace(
-    input: ArrayLike, mode: Any = "reflect", cval: ArrayLike = 0.0, *, axes: Any = None
+    input: ArrayLike,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: ArrayLike = 0.0,
+    *,
+    axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.laplace`: the sum of the second differences along each axis."""
     pairs = by_axis(filtered_axes(axes, input), mode=mode)
-    terms = [filters.in_turn(input, [(axis, [1, -2, 1], name)], cval) for axis, name in pairs]
-    return functools.reduce(jnp.add, terms or [jnp.asarray(input)])
+    stages = [[filters.along_line([1, -2, 1], axis, name, cval)] for axis, name in pairs] or [[]]
+    return functools.reduce(jnp.add, (filters.in_turn(input, each, output) for each in stages))
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def uniform_filter(
     input: ArrayLike,
     size: Any = 3,
+    output: Any = None,
     mode: Any = "reflect",
     cval: ArrayLike = 0.0,
     origin: Any = 0,
@@ -185,14 +214,16 @@ def uniform_filter(
     A NaN stays in the windows that cover it. SciPy's running sum carries it to the end of the line.
     """
     mean = functools.partial(linear.mean, cval=cval)
-    return filters.as_bytes(lambda x: filters.over_box(mean, x, size, mode, origin, axes), input)
+    return filters.in_turn(input, filters.over_box(mean, input, size, mode, origin, axes), output)
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def maximum_filter(
     input: ArrayLike,
     size: Any = None,
     footprint: ArrayLike | None = None,
+    output: Any = None,
     mode: Any = "reflect",
     cval: ArrayLike = 0.0,
     origin: Any = 0,
@@ -200,14 +231,17 @@ def maximum_filter(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.maximum_filter`. A NaN always wins, and one pixel gets the gradient."""
-    return filters.extreme(True, input, size, footprint, mode, cval, origin, axes)
+    stages = filters.extremes(True, input, size, footprint, mode, cval, origin, axes)
+    return filters.in_turn(input, stages, output)
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def minimum_filter(
     input: ArrayLike,
     size: Any = None,
     footprint: ArrayLike | None = None,
+    output: Any = None,
     mode: Any = "reflect",
     cval: ArrayLike = 0.0,
     origin: Any = 0,
@@ -215,14 +249,17 @@ def minimum_filter(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.minimum_filter`. A NaN always wins, and one pixel gets the gradient."""
-    return filters.extreme(False, input, size, footprint, mode, cval, origin, axes)
+    stages = filters.extremes(False, input, size, footprint, mode, cval, origin, axes)
+    return filters.in_turn(input, stages, output)
 
 
+@drop_in("ndimage")
 @checked_by_scipy
 def median_filter(
     input: ArrayLike,
     size: Any = None,
     footprint: ArrayLike | None = None,
+    output: Any = None,
     mode: str = "reflect",
     cval: ArrayLike = 0.0,
     origin: Any = 0,
@@ -231,13 +268,15 @@ def median_filter(
 ) -> Array:
     """`scipy.ndimage.median_filter`. Of an even number of values, it takes the upper middle one.
 
+    >>> import jax.numpy as jnp
     >>> from jaxconv.compat import ndimage
-    >>> print(ndimage.median_filter([1, 9, 2, 3, 0, 4], size=3))
-    [1 2 3 2 3 4]
+    >>> ndimage.median_filter(jnp.array([1, 9, 2, 3, 0, 4]), size=3)
+    Array([1, 2, 3, 2, 3, 4], dtype=int32)
 
     A NaN always wins, and one pixel gets the gradient.
     """
     if footprint is None:
         footprint = np.ones(each_axis("size", size, len(filtered_axes(axes, input))))
-    rank = np.count_nonzero(footprint) // 2
-    return filters.ranked(rank, input, np.asarray(footprint, bool), mode, cval, origin, axes)
+    chosen = numbers(footprint) != 0
+    stage = filters.ranking(chosen.sum() // 2, chosen, mode, cval, origin, axes)
+    return filters.in_turn(input, [stage], output)

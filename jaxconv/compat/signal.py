@@ -1,8 +1,9 @@
 """`scipy.signal`'s convolutions and polyphase resampling, on arrays with no channel axes.
 
-The convolutions that take a `precision` return JAX's promoted dtype. They sum integers exactly,
-which wrap round as NumPy's do. `precision` is that of `jax.scipy.signal`, but where neither it
-nor JAX's default is set, an accelerator multiplies in full precision, as SciPy does.
+A call with no JAX array is SciPy's own, and returns a NumPy array. Any other is computed here,
+in SciPy's dtype. Integers are summed exactly, and wrap round as NumPy's do. `precision` is that
+of `jax.scipy.signal`, but where neither it nor JAX's default is set, an accelerator multiplies in
+full precision, as SciPy does.
 """
 
 import functools
@@ -18,12 +19,14 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxconv._arrays import workarounds
-from jaxconv._ops.arguments import Compute, converted, fill_for, forward_problem
+from jaxconv._ops.arguments import Compute, fill_for, forward_problem
 from jaxconv._ops.conv import run_pass
+from jaxconv._ops.operands import converted
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
+from jaxconv.compat._scipy import drop_in, original
 from jaxconv.compat._signal_rates import resample_poly, upfirdn
 
 __all__ = [
@@ -41,6 +44,7 @@ _BOUNDARIES = {"fill": "zeros", "wrap": "circular", "symm": "symmetric"}
 _BOUNDARIES |= {"pad": "zeros", "circular": "circular", "symmetric": "symmetric"}
 
 
+@drop_in("signal")
 def convolve(
     in1: ArrayLike,
     in2: ArrayLike,
@@ -62,6 +66,7 @@ def convolve(
     return _filter(*_arrays(in1, in2), _Filtering.parse(False, mode, method, precision))
 
 
+@drop_in("signal")
 def correlate(
     in1: ArrayLike,
     in2: ArrayLike,
@@ -73,6 +78,7 @@ def correlate(
     return _filter(*_arrays(in1, in2), _Filtering.parse(True, mode, method, precision))
 
 
+@drop_in("signal")
 def convolve2d(
     in1: ArrayLike,
     in2: ArrayLike,
@@ -93,6 +99,7 @@ def convolve2d(
     )
 
 
+@drop_in("signal")
 def correlate2d(
     in1: ArrayLike,
     in2: ArrayLike,
@@ -110,6 +117,7 @@ def correlate2d(
     return _filter_2d(in1, in2, call, boundary, fillvalue)
 
 
+@drop_in("signal")
 def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
     """`scipy.signal.fftconvolve`. The other axes broadcast, and the result is at least float32.
 
@@ -122,7 +130,7 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = 
     if a.ndim != b.ndim:
         raise ValueError(f"in1 and in2 must have one rank, got shapes {a.shape} and {b.shape}.")
     if a.ndim == 0:
-        return a * b
+        return convolve(a, b)
     if 0 in a.shape + b.shape:
         return jnp.array([])
     named = normalize_axis_tuple(range(a.ndim) if axes is None else axes, a.ndim, "axes")
@@ -136,9 +144,10 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = 
     return _filter_along(a, b, _Filtering.parse(False, mode, "fft", None), summed)
 
 
+@drop_in("signal")
 def oaconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
     """`scipy.signal.oaconvolve`. It is `fftconvolve`, which cuts a long input into blocks too."""
-    return fftconvolve(in1, in2, mode, axes)
+    return fftconvolve(converted("in1", in1), in2, mode, axes)
 
 
 class _Filtering(NamedTuple):
@@ -173,11 +182,9 @@ class _Filtering(NamedTuple):
         """Whether to take the FFT. Its rounding differs, so SciPy's own choice decides."""
         if self.method == "direct" or dtypes.kind(a.dtype) < dtypes.FLOAT:
             return False
-        # Importing it takes a second, which only its users should pay.
-        from scipy.signal import choose_conv_method  # type: ignore[import-untyped]
-
+        choose = original("signal", "choose_conv_method")
         stand_ins = (np.broadcast_to(np.float32(0), v.shape) for v in (a, b))
-        return self.method == "fft" or choose_conv_method(*stand_ins, self.mode) == "fft"
+        return self.method == "fft" or choose(*stand_ins, self.mode) == "fft"
 
 
 def _check_name(name: str, value: Any, allowed: Collection[str]) -> None:
@@ -197,7 +204,7 @@ def _arrays(in1: Any, in2: Any) -> tuple[Array, Array]:
 
 def _filter_2d(in1: Any, in2: Any, call: _Filtering, boundary: Any, fillvalue: Any) -> Array:
     a, b = _arrays(in1, in2)
-    dtype = jnp.result_type(a, b)
+    dtype = dtypes.promoted(a.dtype, b.dtype)
     if a.ndim != 2:
         raise ValueError(f"in1 and in2 must both be 2-D, got shapes {a.shape} and {b.shape}.")
     if dtype == np.bool_:
@@ -242,7 +249,7 @@ def _mapped(f: Any, axis: int, *arrays: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=2)
 @autodiff.with_casts
 def _filter(a: Array, b: Array, call: _Filtering, fill: Array | None = None) -> Array:
-    dtype = jnp.result_type(a, b)
+    dtype = dtypes.promoted(a.dtype, b.dtype)
     a, b = a.astype(dtype), b.astype(dtype)
     if call.correlates:
         b = jnp.flip(b).conj() if jnp.iscomplexobj(b) else jnp.flip(b)

@@ -18,8 +18,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconv._ops.arguments import Planning, as_array
+from jaxconv._ops.arguments import Planning
 from jaxconv._ops.conv import conv, conv_transpose
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Window, choice
 from jaxconv._ops.patches import col2im, im2col
 from jaxconv._spec import dtypes

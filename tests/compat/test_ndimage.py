@@ -5,6 +5,7 @@ import inspect
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -15,6 +16,7 @@ from jaxconv.compat._ndimage import ranks
 from tests.cases import pick
 from tests.helpers import (
     assert_close,
+    assert_ours,
     assert_same_bits,
     compiled_text,
     cpu_mesh,
@@ -79,12 +81,19 @@ def by_scipy(name, x, options):
     return getattr(scipy.ndimage, name)(x, **options)
 
 
-@pytest.mark.sample(12)
-@pytest.mark.parametrize(("name", "seed"), [*itertools.product(ndimage.__all__, range(4))])
+OUTPUTS = [float, np.float32, "float32", "uint8", np.int16, np.dtype("int32"), bool, np.complex64]
+
+
+@pytest.mark.filterwarnings("ignore:promoting specified output dtype")
+@pytest.mark.sample(14)
+@pytest.mark.parametrize(("name", "seed"), [*itertools.product(ndimage.__all__, range(6))])
 def test_seeded_calls(name, seed):
     rng = np.random.default_rng([seed, *name.encode()])
     for _ in range(4):
         x, options = draw(name, rng)
+        if seed >= 4:
+            options["output"] = pick(rng, OUTPUTS)
+            x = x * 40 if x.dtype.kind == "f" else x  # So that integers get more than zeros.
         ours = jax.jit(P(getattr(ndimage, name), **options))
         try:
             expected = by_scipy(name, x, options)
@@ -92,8 +101,8 @@ def test_seeded_calls(name, seed):
             with pytest.raises(type(error)):
                 ours(x)
             continue
-        with jax.enable_x64(x.dtype.itemsize == 8 or expected.dtype == np.complex128):
-            actual = ours(x)
+        with jax.enable_x64(8 in (x.real.itemsize, expected.real.itemsize) or seed == 5):
+            assert_ours(actual := ours(x))
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         if expected.dtype.kind in "fc" and name not in RANKS:
             scale = max(abs(expected).max(), abs(widen(x)).max(), 1)
@@ -104,13 +113,13 @@ def test_seeded_calls(name, seed):
             np.testing.assert_array_equal(actual, expected)
 
 
-def test_the_signatures_are_those_of_scipy_less_output():
+def test_the_signatures_are_those_of_scipy():
     for name in ndimage.__all__:
         ours, theirs = (
             [(p.name, p.default, p.kind) for p in inspect.signature(f).parameters.values()]
             for f in (getattr(ndimage, name), getattr(scipy.ndimage, name))
         )
-        assert ours == [each for each in theirs if each[0] != "output"]
+        assert ours == theirs
 
 
 @pytest.mark.by_version
@@ -173,7 +182,7 @@ def test_the_network_sorts_every_sequence_of_bits(count):
 def test_a_weight_of_zero_is_skipped_unless_it_is_traced(rng):
     x, star = random(rng, (9, 8)), np.array([[0, 1, 0], [2, -4, 3], [0, 5, 0.0]])
     x[4, 4] = np.nan
-    assert np.isnan(ndimage.correlate(x, star)).sum() == 5
+    assert np.isnan(ndimage.correlate(jnp.array(x), star)).sum() == 5
     assert np.isnan(jax.jit(ndimage.correlate)(x, star)).sum() == 9
     x[4, 4] = 1
     grad = jax.grad(lambda w: ndimage.correlate(x, w).sum())(star)
@@ -193,6 +202,70 @@ def test_sigma_and_cval_have_gradients(rng, x64, name):
         (theirs(1.5 + a, 2 + b) - theirs(1.5 - a, 2 - b)) / 2e-6 for a, b in np.eye(2) / 1e6
     ]
     np.testing.assert_allclose(jax.grad(P(loss, ndimage), (0, 1))(1.5, 2.0), expected, 1e-6, 1e-8)
+
+
+@pytest.mark.parametrize("order", [0, 1, 2])
+@pytest.mark.parametrize("narrow", [0, -1, 1e-16])
+def test_a_traced_sigma_without_width_leaves_its_axis_alone(rng, narrow, order):
+    x, options = random(rng, (9, 8)), {"order": order, "radius": 4}
+    f, sigma = jax.jit(P(ndimage.gaussian_filter, **options)), jnp.array([narrow, 1.0])
+    assert_close(f(x, sigma), scipy.ndimage.gaussian_filter(x, (narrow, 1), **options))
+    grad = jax.grad(lambda sigma: (f(x, sigma) ** 2).sum())(sigma)
+    assert grad[0] == 0 and np.isfinite(grad[1]) and grad[1] != 0
+    x[4, 4] = np.nan
+    assert np.isnan(f(x, sigma)).any(1).sum() == 1
+
+
+@pytest.mark.parametrize("name", ["gaussian_filter", "gaussian_filter1d"])
+@pytest.mark.parametrize(("sigma", "order"), [(1e-10, 0), (1e-10, 1), (1e-3, 2), (0.1, 0)])
+def test_a_tiny_traced_sigma_has_a_finite_gradient(rng, name, sigma, order):
+    x, options = random(rng, (9,)), {"order": order, "radius": 4}
+    y, slope = jax.jvp(P(getattr(ndimage, name), x, **options), (sigma,), (1.0,))
+    assert_close(y, getattr(scipy.ndimage, name)(x, sigma, **options))
+    grad = jax.grad(lambda s: getattr(ndimage, name)(x, s, **options)[0])(sigma)
+    assert np.isfinite(slope).all() and np.isfinite(grad)
+
+
+@pytest.mark.parametrize("name", ["gaussian_filter", "gaussian_filter1d"])
+@pytest.mark.parametrize("sigma", [np.float32(1.1), np.float16(2.3), np.array(0.9, "float32")])
+def test_a_narrow_sigma_gives_the_bytes_of_scipy(name, sigma):
+    x = np.arange(256, dtype="uint8").repeat(24)
+    actual = getattr(ndimage, name)(jnp.array(x), sigma)
+    assert_same_bits(actual, getattr(scipy.ndimage, name)(x, sigma))
+
+
+@pytest.mark.parametrize("window", [{"size": 3}, {"footprint": [1, 0, 1]}])
+@pytest.mark.parametrize(
+    ("name", "cval"),
+    [("maximum_filter", c) for c in (-np.inf, -1, 0.5)] + [("minimum_filter", 256)],
+)
+@pytest.mark.parametrize("dtype", ["bool", "uint8"])
+def test_a_cval_that_never_wins_changes_no_mask(dtype, name, cval, window):
+    mask = np.full(5, name == "minimum_filter", dtype)
+    f = P(getattr(ndimage, name), jnp.array(mask), mode="constant", **window)
+    assert_same_bits(f(cval=cval), mask)
+    assert_same_bits(jax.jit(f)(cval=cval), mask)
+
+
+def test_output_wraps_round_where_no_axis_is_filtered():
+    x = np.float32([-5.5, 3, -300])
+    assert_same_bits(
+        ndimage.gaussian_filter(jnp.array(x), 0, output="uint8"), np.uint8([251, 3, 212])
+    )
+
+
+def test_a_tpu_reinterprets_no_bits_as_float64():
+    traced = jax.jit(P(ndimage.gaussian_filter, sigma=1)).trace(shaped(9, 8, dtype="uint8"))
+    lines = traced.lower(lowering_platforms=("tpu",)).as_text().splitlines()
+    assert [line for line in lines if "f64" in line]
+    assert not [line for line in lines if "f64" in line and "bitcast" in line]
+
+
+def test_a_long_float32_sum_errs_as_the_docs_say(rng):
+    x, weights = rng.random((120, 110), "float32"), np.full((51, 51), 1 / 51**2)
+    assert_close(
+        ndimage.correlate(jnp.array(x), weights), scipy.ndimage.correlate(x, weights), 2e-5
+    )
 
 
 @pytest.mark.sample(2)
@@ -225,14 +298,14 @@ def test_a_program_does_not_grow_with_the_footprint(dtype):
 def test_a_scalar_and_an_empty_array(shape):
     x = np.full(shape, 2, "float32")
     for name in ("gaussian_filter", "uniform_filter", "maximum_filter", "median_filter"):
-        assert_close(getattr(ndimage, name)(x, 3), getattr(scipy.ndimage, name)(x, 3))
+        assert_close(getattr(ndimage, name)(jnp.array(x), 3), getattr(scipy.ndimage, name)(x, 3))
 
 
 def test_it_warns_as_scipy_does_and_takes_a_cval_that_never_wins():
-    x = np.arange(6, dtype="uint8")
+    x = jnp.arange(6, dtype="uint8")
     with pytest.warns(UserWarning, match="ignoring size"):
-        actual = ndimage.minimum_filter(x, 5, [1, 1], "constant", np.inf)
-    np.testing.assert_array_equal(actual, [0, 0, 1, 2, 3, 4])
+        actual = ndimage.minimum_filter(x, 5, [1, 1], mode="constant", cval=np.inf)
+    assert_same_bits(actual, np.uint8([0, 0, 1, 2, 3, 4]))
 
 
 @pytest.mark.parametrize(
@@ -244,12 +317,13 @@ def test_it_warns_as_scipy_does_and_takes_a_cval_that_never_wins():
         (lambda x: ndimage.median_filter(x, 3, mode="constant", cval=300), ValueError, "uint8 can"),
         (lambda x: jax.jit(ndimage.gaussian_filter)(x, 1.0), TypeError, "needs a static radius"),
         (lambda x: jax.jit(ndimage.uniform_filter)(x, 3), TypeError, "size must be static"),
-        (lambda x: ndimage.sobel(x, output=x), TypeError, "output"),
+        (lambda x: ndimage.sobel(x, output=x), TypeError, "output=out.dtype"),
+        (lambda x: ndimage.laplace(x, "wrap"), TypeError, "mode='wrap'"),
     ],
 )
 def test_errors_of_our_own(call, error, message):
     with pytest.raises(error, match=message):
-        call(np.ones((4, 3), "uint8"))
+        call(jnp.ones((4, 3), "uint8"))
 
 
 @pytest.mark.sample(1)

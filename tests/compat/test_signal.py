@@ -14,6 +14,7 @@ from jaxconv.compat import signal
 from tests.cases import pick
 from tests.helpers import (
     assert_close,
+    assert_ours,
     assert_same_bits,
     compiled_text,
     cpu_mesh,
@@ -164,7 +165,7 @@ def test_a_long_signal_and_its_gradients(rng, optimized, up, down, taps):
         assert abs(widen(grad) @ other - products.sum()) < 1e-5 * np.linalg.norm(products) * 10
     x[1000] = np.nan
     reached = by_holes(np.ones(taps), np.isnan(x), up, down) > 0
-    spoiled = signal.upfirdn(h, x, up, down)
+    spoiled = signal.upfirdn(h, jnp.array(x), up, down)
     np.testing.assert_array_equal(np.isnan(spoiled), reached)
     assert_same_bits(spoiled, y, ~reached)
 
@@ -173,7 +174,8 @@ def test_a_long_signal_and_its_gradients(rng, optimized, up, down, taps):
 @pytest.mark.parametrize(("up", "down"), [(1001, 1000), (4799, 4410)])
 def test_an_upsampled_length_may_pass_32_bits(rng, optimized, up, down):
     x = random(rng, (2**31 // up + 5000,))
-    assert_close(signal.resample_poly(x, up, down), scipy.signal.resample_poly(x, up, down))
+    actual = signal.resample_poly(jnp.array(x), up, down)
+    assert_close(actual, scipy.signal.resample_poly(x, up, down))
 
 
 @pytest.mark.parametrize(
@@ -190,11 +192,24 @@ def test_an_upsampled_length_may_pass_32_bits(rng, optimized, up, down):
 )
 def test_errors_of_the_other_functions(call, message):
     with pytest.raises(ValueError, match=message):
-        call(np.ones(4, "float32"))
+        call(jnp.ones(4, "float32"))
 
 
 def test_lists_and_mixed_types():
-    assert_close(signal.convolve([1, 2, 3], [0.5, 1j]), np.convolve([1, 2, 3], [0.5, 1j]))
+    actual = signal.convolve(jnp.array([1, 2, 3]), [0.5, 1j])
+    assert_close(actual, np.convolve([1, 2, 3], [0.5, 1j]))
+    with pytest.raises(ValueError, match="holds 4294967296"):
+        signal.convolve2d([[2**32], [1]], jnp.ones((1, 1), int))
+
+
+@pytest.mark.parametrize("name", ["convolve", "correlate", "convolve2d", "fftconvolve"])
+@pytest.mark.parametrize(
+    "types", [("uint16", "float16"), ("float16", "int32"), ("int32", "float32"), ("uint32", "int8")]
+)
+def test_mixed_types_promote_as_in_scipy(strict, x64, name, types):
+    a, b = np.array([[65504, 2049]]).astype(types[0]), np.array([[3]], types[1])
+    expected = getattr(scipy.signal, name)(a, b)
+    assert_close(getattr(signal, name)(jnp.array(a), jnp.array(b)), expected, dtype=expected.dtype)
 
 
 def transforms(f, shapes, *options, dtype="float32"):
@@ -281,9 +296,10 @@ def test_nans_infinities_and_thirty_orders_of_magnitude(seed):
 
 def test_probabilities_stay_positive_and_a_nan_stays_local(rng, x64):
     p = scipy.stats.binom.pmf(np.arange(401), 400, 0.3)
-    np.testing.assert_allclose(signal.convolve(p, p), scipy.signal.convolve(p, p), 1e-12, 1e-290)
+    assert_ours(actual := signal.convolve(jnp.array(p), p))
+    np.testing.assert_allclose(actual, scipy.signal.convolve(p, p), 1e-12, 1e-290)
     x = np.where(np.arange(20_000) == 7000, np.nan, random(rng, (20_000,)))
-    assert np.isnan(signal.convolve(x, random(rng, (101,)))).sum() == 101
+    assert np.isnan(signal.convolve(jnp.array(x), random(rng, (101,)))).sum() == 101
 
 
 def test_each_of_many_filters_keeps_its_infinities_from_the_padding(rng):
@@ -306,9 +322,9 @@ def test_fill_values_are_taken_or_refused_as_in_scipy(dtype, options):
                 expected = scipy.signal.convolve2d(a, b, *options, fill)
         except ValueError:
             with pytest.raises(ValueError, match=r"fillvalue must be one number|not both be bool"):
-                signal.convolve2d(a, b, *options, fill)
+                signal.convolve2d(jnp.array(a), b, *options, fill)
         else:
-            actual = signal.convolve2d(a, b, *options, fill)
+            assert_ours(actual := signal.convolve2d(jnp.array(a), b, *options, fill))
             finite = np.isfinite(expected)
             np.testing.assert_array_equal(np.isfinite(actual), finite)
             np.testing.assert_allclose(actual[finite], expected[finite], rtol=1e-6)
@@ -356,4 +372,4 @@ def test_transformations(rng):
 )
 def test_errors(name, shapes, options, message):
     with pytest.raises(ValueError, match=message):
-        getattr(signal, name)(*(np.ones(shape, "float32") for shape in shapes), **options)
+        getattr(signal, name)(*(jnp.ones(shape, "float32") for shape in shapes), **options)

@@ -249,4 +249,4 @@ def test_a_nan_spreads_no_further_where_auto_picks_xla(optimized, without_onednn
         actual, expected = auto(*arrays), gather(*arrays)
         for i in results:
             assert np.array_equal(np.isnan(actual[i]), np.isnan(expected[i]))
-            assert_close(np.nan_to_num(actual[i]), np.nan_to_num(expected[i]))
+            assert_close(jax.numpy.nan_to_num(actual[i]), np.nan_to_num(expected[i]))

@@ -207,16 +207,18 @@ def test_a_common_mistake_names_the_call_that_works(call, way_out):
         call(np.ones((5, 4, 2), "float32"))
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "swap"])
+# These would get no JAX array, and so be SciPy's calls. `swap` passes on what JAX cannot hold.
+NOT_OURS = ("compat.ndimage.", "swap")
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if not name.startswith(NOT_OURS)])
 def test_integers_that_jax_would_narrow_are_refused(name):
     f, shapes = FUNCTIONS[name]
     if "scale" in inspect.signature(f).parameters:
-        shapes = shapes[:1]
-        f = functools.partial(f, scale=1)
+        f, shapes = functools.partial(f, scale=1), shapes[:1]
     # `ndimage` keeps all bits of its weights, and `scan_windows` never sees them.
     for i in range(1 if name in ("compat.ndimage", "scan_windows") else len(shapes)):
-        operands = [
-            np.full(shape, 2**32 if j == i else 1, np.int64) for j, shape in enumerate(shapes)
-        ]
+        operands = [jax.numpy.ones(shape, int) for shape in shapes]
+        operands[i] = np.full(shapes[i], 2**32, ">i8" if i else "<i8")
         with pytest.raises(ValueError, match="holds 4294967296, but JAX would narrow"):
             f(*operands)

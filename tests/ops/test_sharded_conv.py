@@ -80,7 +80,7 @@ def test_integers_under_vmap(rng):
         sharded_conv_transpose, y, mesh=cpu_mesh(GRID), spec=P(None, "a", "b"), **options
     )
     for x, kernel in zip(np.asarray(jax.vmap(f)(kernels)), kernels):
-        assert_close(x, reference.passes(x, kernel, y, w)[1])
+        assert_close(jax.device_put(x), reference.passes(x, kernel, y, w)[1])
 
 
 def compile_step(mesh, spec, shape, kernel):

@@ -119,7 +119,7 @@ def test_random_tilings(strict, seed):
     assert_close(y, expected)
     out = np.full(expected.shape, np.nan, "float32")
     tiled(x, out=np.moveaxis(out, -1, len(batch)) if first else out)
-    assert_close(out, expected)
+    assert_close(jnp.array(out), expected)
     products = loop(other) * dy  # The gradient is the adjoint.
     assert abs((np.asarray(dx) * other).sum() - products.sum()) < 1e-5 * np.abs(products).sum()
 
@@ -138,7 +138,7 @@ def test_a_model_that_returns_a_pytree(rng, on_host):
     options = {"scale": {"y": None, "more": (1, 0.5)}, "blend": "crop", "batch_size": 3}
     actual = map_tiles(model, x, (8, 10), out=out, **options)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    assert_close(actual, expected)
+    assert_close(jax.device_put(actual), expected)
     assert actual is out or not on_host
 
 
@@ -165,7 +165,7 @@ def test_memory_maps_take_one_batch_and_one_slab(rng, tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < x.nbytes / 6
-    assert_close(np.load(tmp_path / "out.npy"), np.tanh(x), dtype="float16")
+    assert_close(jnp.load(tmp_path / "out.npy"), np.tanh(x), dtype="float16")
 
 
 def test_out_is_neither_traced_nor_the_input():

@@ -241,7 +241,7 @@ def test_threads_get_the_same_bits(rng):
     step, arrays = with_gradients(conv), [random(rng, shape) for shape in SHAPES]
     expected = step(*arrays)
     with ThreadPoolExecutor(4) as pool:
-        for results in pool.map(lambda _: jax.device_get(step(*arrays)), range(24)):
+        for results in pool.map(lambda _: jax.block_until_ready(step(*arrays)), range(24)):
             for pair in zip(results, expected):
                 assert_same_bits(*pair)
 

@@ -141,7 +141,7 @@ def test_long_sums_of_bytes(rng, name):
 @pytest.mark.parametrize(("a", "b"), [([1j, 2j], [1 + 1j, 1j]), ([1001, 257], [1, 3])])
 def test_short_signals(a, b):
     with jax.default_matmul_precision("BF16_BF16_F32"), planned_for("gpu"):
-        assert_close(jax.jit(lambda: signal.convolve(a, b))(), np.convolve(a, b))
+        assert_close(jax.jit(lambda: signal.convolve(jax.numpy.array(a), b))(), np.convolve(a, b))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -10,9 +10,10 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import Compute, as_array, forward_problem
+from jaxconv._ops.arguments import Compute, forward_problem
 from jaxconv._ops.deform.sampling import Deformation
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, integer
 from jaxconv._primitive import windowed
 from jaxconv._primitive.leading_axes import Mapped

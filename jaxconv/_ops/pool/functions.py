@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxconv._ops.arguments import as_array
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
 from jaxconv._ops.pool.stages import Pool
 from jaxconv._ops.pool.taps import lowest

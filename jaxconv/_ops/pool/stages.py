@@ -131,7 +131,7 @@ class Pool:
             start = positions(sums.shape, axis) * a.stride - a.low
             first, stop = (jnp.clip(-((start - i) // a.dilation), 0, a.kernel) for i in (0, a.size))
             counts.append(stop - first)
-        return sums / lax.max(functools.reduce(operator.mul, counts), 1).astype(sums.dtype)
+        return sums / jnp.maximum(functools.reduce(operator.mul, counts), 1).astype(sums.dtype)
 
     def _in_slices(self, f: Any, stages: list[Geometry], target: Target, *arrays: Array) -> Any:
         """`f` on a few examples at a time, or on a few channels, if its temporaries are large."""

@@ -31,7 +31,7 @@ def unpool(values: Array, indices: Array, size: Shape) -> Array:
         raise ValueError(f"the output must have from 1 to {INDEX_LIMIT - 1} pixels, got {size}.")
     if not isinstance(indices, jax.core.Tracer):
         with jax.ensure_compile_time_eval():
-            ends = (int(indices.min()), int(indices.max())) if indices.size else (0, 0)
+            ends = jax.device_get((indices.min(), indices.max())) if indices.size else (0, 0)
         if ends[0] < 0 or ends[1] >= pixels:
             raise ValueError(
                 f"indices must be from 0 to {pixels - 1} for an output of size {size}, got "

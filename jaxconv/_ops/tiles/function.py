@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxconv._ops.arguments import as_array
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.operands import as_array, unread
 from jaxconv._ops.options import PerAxis, Sizes, choice, integer, per_axis, require_static, sizes
 from jaxconv._ops.tiles import on_host
 from jaxconv._ops.tiles.axis import BLENDS, TiledAxis
@@ -74,7 +74,7 @@ def map_tiles(
         An array laid out like `x`, with the channels, the scale and the trim of `fn`'s results.
         For a pytree, one such array for each of its own. With `out`, that is returned.
     """
-    x, tile = as_array("x", x), sizes("tile_size", tile_size)
+    x, tile = (as_array if out is None else unread)("x", x), sizes("tile_size", tile_size)
     axes = Layout.parse(layout, len(tile))
     batch, size, _ = axes.split("x", x.shape)
     require_static(size)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxconv._ops.operands import type_of
 from jaxconv._ops.tiles.batches import Tiles
 from jaxconv._ops.tiles.job import Job, Result
 from jaxconv._spec import dtypes
@@ -17,8 +18,8 @@ def run(fn: Any, tiles: Tiles, scale: Any, blend: str, x: Any, out: Any) -> Any:
     """`map_tiles` into `out`. The device holds one batch of tiles, and the host one slab."""
     if isinstance(x, jax.core.Tracer):
         raise TypeError(_UNTRACED)
-    x, (batch, _, channels) = np.asarray(x), tiles.axes.split("x", x.shape)
-    like = jax.ShapeDtypeStruct(x.shape, dtypes.of(x))
+    x, (batch, _, channels) = np.asarray(jax.device_get(x)), tiles.axes.split("x", x.shape)
+    like = type_of("x", x)
     job = Job.of(fn, tiles, scale, blend, like, math.prod(batch))
     slabs = [_Slab(*pair) for pair in zip(job.results, _checked(out, job, x, batch))]
     step, n = jax.jit(job.shares), tiles.batch_size

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._ops.arguments import converted, fill_for
+from jaxconv._ops.arguments import fill_for
+from jaxconv._ops.operands import converted
 from jaxconv._ops.options import each_axis
 from jaxconv._ops.scan import MOST_TAPS
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import Shape, known
+from jaxconv.compat._scipy import original
 
 Arguments = ParamSpec("Arguments")
 
@@ -26,27 +28,49 @@ _MODES |= {"grid-mirror": "symmetric", "grid-wrap": "circular", "grid-constant":
 
 
 def checked_by_scipy(f: Callable[Arguments, Array]) -> Callable[Arguments, Array]:
-    """Calls the original of `f` on an empty array first, so that both refuse and warn alike."""
+    """Calls the original of `f` on an empty array first, so that both refuse and warn alike.
+
+    `f` then gets `input` as a JAX array, and as `output` the dtype that the original returned.
+    """
     signature = inspect.signature(f)
 
     @functools.wraps(f)
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Array:
-        from scipy import ndimage  # type: ignore[import-untyped]  # Only its users pay the import.
-
         given = signature.bind(*args, **kwargs).arguments
-        x = converted("input", given.pop("input"))
+        x, output = converted("input", given.pop("input")), given.pop("output", None)
         stand_ins = {name: _stand_in(name, value) for name, value in given.items()}
         _check_size(f.__name__, x, stand_ins)
+        wanted = x.dtype if output is None else _named_dtype(output)
+        if output is not None:
+            stand_ins["output"] = np.float32 if dtypes.is_narrow_float(wanted) else output
         empty = np.empty((0,) * x.ndim, dtypes.widened(x.dtype))
-        getattr(ndimage, f.__name__)(empty, **stand_ins)
+        found = original("ndimage", f.__name__)(empty, **stand_ins).dtype
+        output = found if found.kind == "c" else wanted  # Complex weights make it complex.
+        given["output"] = np.dtype(jax.dtypes.canonicalize_dtype(output))
         return f(x, **given)  # type: ignore[call-arg, arg-type]
 
     return checked
 
 
+def _named_dtype(value: Any) -> np.dtype:
+    if isinstance(value, np.ndarray | jax.Array):
+        raise TypeError(
+            "output must be None or a dtype, since JAX cannot write into an array. Write "
+            "out = f(..., output=out.dtype), or pass only NumPy arrays."
+        )
+    try:
+        dtypes.kind(dtype := np.dtype(value))
+    except TypeError:
+        raise TypeError(
+            f"output must be None or a dtype of numbers, got {value!r}. It comes before mode, so "
+            "pass the options after it by name, as in mode='wrap'."
+        ) from None
+    return np.dtype(dtype.type)
+
+
 def _stand_in(name: str, value: Any) -> Any:
     if not is_traced(value):
-        return value
+        return jax.device_get(value)
     if name not in ("weights", "cval", "sigma"):
         raise TypeError(f"{name} must be static, but is traced. List it in jit's static_argnames.")
     return jax.tree.map(lambda a: np.ones(np.shape(a), dtypes.widened(jnp.result_type(a))), value)
@@ -79,13 +103,17 @@ def numbers(value: Any) -> Any:
     """A traced array, or else a NumPy array that keeps all 64 bits."""
     if is_traced(value):
         return jnp.asarray(value)
-    value = np.asarray(value)
+    value = np.asarray(jax.device_get(value))
     return value.astype(np.complex128 if np.iscomplexobj(value) else np.float64)
 
 
 def fill(cval: Any, x: Array, g: Geometry) -> Any:
     """`cval` in the type of `x`, which it must fit only if a window reads it."""
     is_read = any(a.mode == "zeros" and a.kernel > 1 for a in g.axes)
+    if is_traced(cval) and dtypes.kind(x.dtype) == dtypes.kind(cval.dtype) == dtypes.INTEGER:
+        ends = jnp.iinfo(x.dtype), jnp.iinfo(cval.dtype)  # It saturates, as a traced float does.
+        limits = max(info.min for info in ends), min(info.max for info in ends)
+        cval = jnp.clip(cval, *np.array(limits, cval.dtype))
     return fill_for("cval", cval if is_read else 0, x.dtype)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays import padding
@@ -52,15 +53,15 @@ def without_padding(g: Geometry) -> Geometry:
     return g.map(lambda a: Axis(a.padded, a.kernel, 1, a.dilation))
 
 
-def in_blocks(compute: Any, images: Array, g: Geometry, *shared: Array) -> Array:
+def in_blocks(compute: Any, images: Array, g: Geometry, dtype: Any, *shared: Array) -> Array:
     """`compute(box, windows, block, target, *shared)` for each block, with no derivative.
 
     `box` is the part of the images under the block, and `windows` lie in it with no padding.
     Whatever `compute` holds then stays in cache, though its type may be wider than the image's.
     """
     mapped = Mapped((True, *[False] * len(shared)), (True,))
-    cell = windowed.Cell((*g.out, 1), images.dtype)
-    f = windowed.Windowed("filtering", _Blockwise(compute, g), mapped, (cell,), g.reach)
+    cell = windowed.Cell((*g.out, 1), dtype)
+    f = windowed.Windowed("filtering", _Blockwise(compute, g, dtype), mapped, (cell,), g.reach)
     return windowed.run(f, images.ndim - g.rank - 1, *lax.stop_gradient((images, *shared)))[0]
 
 
@@ -68,6 +69,7 @@ def in_blocks(compute: Any, images: Array, g: Geometry, *shared: Array) -> Array
 class _Blockwise:
     compute: Any
     g: Geometry
+    dtype: np.dtype
 
     def __call__(self, target: Target, images: Array, *shared: Array) -> list[Array]:
         g, most = self.g, target.workspace[0] // 16 // target.copies_per_device
@@ -83,4 +85,4 @@ class _Blockwise:
             return materialize(lambda: self.compute(box, inner, block, target, *shared), target)
 
         with jax.enable_x64(True):
-            return [blocks.map(result, (1,), images.dtype)]
+            return [blocks.map(result, (1,), self.dtype)]

@@ -1,4 +1,4 @@
-"""Weighted sums of integers, rounded as SciPy rounds them.
+"""Weighted sums that are stored as integers, rounded as SciPy rounds them.
 
 SciPy sums in float64 and cuts off the fraction. On a flat region of 100, weights that add up to one
 give 100 or 99.99999999999999, and so 100 or 99. Agreeing with it therefore takes the same
@@ -12,26 +12,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxconv._arrays import shifts
 from jaxconv._arrays.blocks import Block
 from jaxconv._arrays.loops import Index, entry, fold_terms, materialize, positions
 from jaxconv._ops.pool.taps import collect
 from jaxconv._primitive import autodiff
+from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.target import Target
 from jaxconv.compat._ndimage.frames import in_blocks, on_images
 
 
-def weighted_sum(x: Array, weights: Any, g: Geometry, cval: Any, taps: Any, pairs: bool) -> Array:
+def weighted_sum(
+    x: Array, weights: Any, g: Geometry, dtype: np.dtype, cval: Any, taps: Any, pairs: bool
+) -> Array:
     """`taps` are those to add, or None for all. `pairs` asks for the order of `correlate1d`."""
     order, sign = _in_pairs(weights) if pairs else (range(g.taps) if taps is None else taps, 0)
-    return _run(x, g, _OrderedSum(tuple(order), sign), _with_64_bits(cval), _with_64_bits(weights))
+    return _run(x, g, _OrderedSum(tuple(order), sign), dtype, _in_parts(cval), _in_parts(weights))
 
 
-def mean(x: Array, g: Geometry, cval: Any) -> Array:
-    return _run(x, g, _mean, _with_64_bits(cval))
+def mean(x: Array, g: Geometry, dtype: np.dtype, cval: Any) -> Array:
+    return _run(x, g, _mean, dtype, _in_parts(cval))
 
 
 def _in_pairs(weights: np.ndarray) -> tuple[list[int], int]:
@@ -43,38 +46,44 @@ def _in_pairs(weights: np.ndarray) -> tuple[list[int], int]:
     return [n - 1, *range(n - 1)], 0
 
 
-def _with_64_bits(a: Any) -> Any:
-    """A concrete array as pairs of uint32, which JAX does not narrow."""
+def _in_parts(a: Any) -> Any:
+    """Numbers that add up to `a` along a new last axis, and which JAX does not narrow.
+
+    Three float32 hold all the bits of a float64. Its raw bits would too, but a TPU emulates
+    float64, and may refuse to reinterpret them.
+    """
     if isinstance(a, jax.core.Tracer):
-        return a.astype(float) if a.dtype == np.uint32 else a
-    return np.array(a, np.float64)[..., None].view(np.uint32)
+        return a[..., None]
+    rest, parts, largest = np.array(jax.device_get(a), np.float64), [], np.finfo(np.float32).max
+    rest = np.where(np.isinf(rest), rest, rest.clip(-largest, largest))
+    for _ in range(3):
+        parts.append(rest.astype(np.float32))
+        rest = np.subtract(rest, parts[-1], out=np.zeros_like(rest), where=np.isfinite(rest))
+    return np.stack(parts, -1)
 
 
-def _as_float64(a: Array) -> Array:
-    return lax.bitcast_convert_type(a, np.float64) if a.dtype == np.uint32 else a.astype(np.float64)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 @autodiff.with_casts
-def _run(x: Array, g: Geometry, f: Any, *numbers: Array) -> Array:
+def _run(x: Array, g: Geometry, f: Any, dtype: np.dtype, *numbers: Array) -> Array:
     """`f(box, windows, target, *numbers[1:])` in float64, on boxes padded with `numbers[0]`."""
 
     def compute(images: Array, g: Geometry, *numbers: Array) -> Array:
-        return in_blocks(functools.partial(_on_box, f, g), images, g, *numbers)
+        return in_blocks(functools.partial(_on_box, f, g, dtype), images, g, dtype, *numbers)
 
-    return on_images(compute, x, g, 0, *numbers)
+    return on_images(compute, x, g, 0, *numbers).astype(dtype)
 
 
 def _on_box(
     f: Any,
     g: Geometry,
+    dtype: np.dtype,
     box: Array,
     windows: Geometry,
     block: Block,
     target: Target,
     *numbers: Array,
 ) -> Array:
-    cval, *weights = map(_as_float64, numbers)
+    cval, *weights = (materialize(_joined, target, a) for a in numbers)
 
     def filled() -> Array:
         """Constant padding holds `cval` itself, which the image's type may lack."""
@@ -85,7 +94,11 @@ def _on_box(
                 wide = jnp.where((at >= 0) & (at < a.size), wide, cval)
         return wide
 
-    return _wrapped(f(materialize(filled, target), windows, target, *weights), box.dtype)
+    return stored(f(materialize(filled, target), windows, target, *weights), dtype)
+
+
+def _joined(parts: Array) -> Array:
+    return parts.astype(np.float64).sum(-1)
 
 
 def _mean(box: Array, windows: Geometry, target: Target) -> Array:
@@ -116,9 +129,12 @@ class _OrderedSum:
         return fold_terms(len(order), add, zeros) if self.order else zeros
 
 
-def _wrapped(a: Array, dtype: np.dtype) -> Array:
-    """`a` without its fraction, and wrapped round into `dtype`. XLA's conversion would saturate."""
-    if dtype.itemsize < 8:
-        return a.astype(np.int32 if dtype.itemsize < 4 else np.int64).astype(dtype)
-    size = abs(a).astype(np.uint64)
+def stored(a: Array, dtype: np.dtype) -> Array:
+    """`a` as `dtype`. An integer loses the fraction and wraps round, where XLA would saturate."""
+    if dtypes.kind(dtype) != dtypes.INTEGER or dtypes.kind(a.dtype) < dtypes.FLOAT:
+        return a.astype(dtype)
+    wide = np.dtype(np.int32 if dtype.itemsize < 4 else jax.dtypes.canonicalize_dtype(int))
+    if dtype.itemsize < wide.itemsize:
+        return a.astype(wide).astype(dtype)
+    size = abs(a).astype(f"u{wide.itemsize}")
     return jnp.where(a < 0, -size, size).astype(dtype)

@@ -24,23 +24,28 @@ from jaxconv.compat._ndimage import arguments, integers
 from jaxconv.compat._ndimage.frames import on_images, without_padding
 
 
-def weighted_sum(x: Array, weights: Any, g: Geometry, cval: Any, along_line: bool) -> Array:
-    """The correlation with flat `weights`. SciPy skips weights of zero, but not `along_line`."""
+def weighted_sum(
+    x: Array, weights: Any, g: Geometry, dtype: np.dtype, cval: Any, is_line: bool
+) -> Array:
+    """The correlation with flat `weights`. SciPy skips weights of zero, but not on a line."""
     concrete, taps = isinstance(weights, np.ndarray), None
-    if concrete and not along_line and not (kept := abs(weights) > np.finfo(float).eps).all():
+    if concrete and not is_line and not (kept := abs(weights) > np.finfo(float).eps).all():
         taps = tuple(np.flatnonzero(kept).tolist())
-    if dtypes.kind(x.dtype) < dtypes.FLOAT:
-        return integers.weighted_sum(x, weights, g, cval, taps, pairs=concrete and along_line)
+    if dtypes.kind(dtype) < dtypes.FLOAT:
+        return integers.weighted_sum(x, weights, g, dtype, cval, taps, pairs=concrete and is_line)
+    x = x.astype(dtypes.promoted(x.dtype, dtype))
     fill = arguments.fill(cval, x, g)
     if taps is None:
-        return _dense(x, weights.astype(dtypes.widened(x.dtype)), fill, g)
-    return _sparse(x, fill, g, taps, tuple(weights[kept].tolist())) if taps else jnp.zeros_like(x)
+        return _dense(x, weights.astype(dtypes.widened(x.dtype)), fill, g).astype(dtype)
+    y = _sparse(x, fill, g, taps, tuple(weights[kept].tolist())) if taps else jnp.zeros_like(x)
+    return y.astype(dtype)
 
 
-def mean(x: Array, g: Geometry, cval: Any) -> Array:
-    if dtypes.kind(x.dtype) < dtypes.FLOAT:
-        return integers.mean(x, g, cval)
-    return _mean(x, arguments.fill(cval, x, g), g)
+def mean(x: Array, g: Geometry, dtype: np.dtype, cval: Any) -> Array:
+    if dtypes.kind(dtype) < dtypes.FLOAT:
+        return integers.mean(x, g, dtype, cval)
+    x = x.astype(dtypes.promoted(x.dtype, dtype))
+    return _mean(x, arguments.fill(cval, x, g), g).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -43,14 +43,13 @@ def extreme(x: Array, fill: Array, g: Geometry, largest: bool) -> Array:
 @autodiff.with_casts
 def ranked(x: Array, fill: Array, g: Geometry, taps: tuple[int, ...], rank: int) -> Array:
     """The value that would have index `rank` if what `taps` read were sorted."""
-    numbers = x.astype(np.uint8) if x.dtype == bool else x
     select = functools.partial(_select, _Rank(taps, rank))
-    return on_images(lambda a, g: select(g, a), numbers, g, fill).astype(x.dtype)
+    return on_images(lambda a, g: select(g, a), x, g, fill)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _select(rank: "_Rank", g: Geometry, images: Array) -> Array:
-    return in_blocks(rank, images, g)
+    return in_blocks(rank, images, g, images.dtype)
 
 
 @_select.defjvp

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconv._ops.arguments import Planning, converted
+from jaxconv._ops.arguments import Planning
+from jaxconv._ops.operands import converted
 from jaxconv.compat._swap import held, state
 from jaxconv.compat._swap.interception import Interceptor
 from jaxconv.compat._swap.report import Recorder, Report
@@ -46,7 +47,7 @@ def _apply(inputs: Any) -> Any:
 
 def _from_numpy(leaf: Any) -> Any:
     """As under `jit`, `fn` may treat a NumPy argument as a JAX array, if JAX can hold it."""
-    if isinstance(leaf, np.ndarray) and leaf.dtype != jax.float0:
+    if isinstance(leaf, np.ndarray):
         with contextlib.suppress(TypeError, ValueError):
             return converted("an argument", leaf)
     return leaf

@@ -1,0 +1,57 @@
+"""Every public function and option runs with x64 on, and inside `jit` with no transfer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxconv
+from tests.calls import CALLS, operands_for
+from tests.helpers import assert_close, planned_for
+
+pytestmark = pytest.mark.by_version
+
+
+def test_every_public_function_has_a_call():
+    public = set(jaxconv.__all__) - {"compat", "explain"}
+    for module in jaxconv.compat.__all__:
+        public |= {f"{module}.{name}" for name in getattr(jaxconv.compat, module).__all__}
+    assert {name.split()[0] for name in CALLS} == public
+
+
+def with_gradients(name):
+    def loss(*operands):
+        results = CALLS[name][0](*operands)
+        return sum(jnp.sin(a.real).sum() for a in jax.tree.leaves(results)), results
+
+    def step(*operands):
+        floats = [i for i, a in enumerate(operands) if a.dtype.kind == "f"]
+        return jax.grad(loss, floats, has_aux=True)(*operands) if floats else loss(*operands)[1]
+
+    return jax.jit(step)
+
+
+@pytest.mark.sample(12)
+@pytest.mark.parametrize("name", CALLS)
+def test_x64_and_the_guard_on_transfers_change_nothing(rng, name):
+    operands = jax.device_put(operands_for(name, rng))
+    if name.startswith("sharded"):  # Otherwise `jit` would move them to the mesh.
+        operands = jax.device_put(
+            operands, jax.NamedSharding(CALLS[name][0].keywords["mesh"], jax.P())
+        )
+    with jax.transfer_guard("disallow"):
+        expected = with_gradients(name)(*operands)
+        with jax.enable_x64():
+            actual = with_gradients(name)(*operands)
+    assert_close(actual, expected)
+
+
+@pytest.mark.sample(12)
+@pytest.mark.parametrize("name", [name for name in CALLS if "onednn" not in name])
+def test_64_bit_operands_on_every_plan(rng, x64, name):
+    operands = operands_for(name, rng, "float64")
+    operands = [a.astype(np.int64) if a.dtype == np.int32 else a for a in operands]
+    for platform in ("cpu", "gpu"):
+        with planned_for(platform, needed=False):
+            results = with_gradients(name).lower(*operands).out_info
+        assert np.float32 not in {a.dtype.type for a in jax.tree.leaves(results)}
