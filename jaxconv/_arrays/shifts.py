@@ -5,6 +5,7 @@ Slices need no indices, so a sum or a stack of them is one GPU kernel. Images ar
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -39,6 +40,13 @@ def slicer(padded: Array, g: Geometry, first_axis: int = 1) -> Callable[[Index],
 def tap_reader(x: Array, g: Geometry, target: Target) -> Callable[[Index], Array]:
     """The faster way to read taps: a gather on a CPU, and slices on an accelerator."""
     return (tap_gatherer if target.is_cpu else tap_slicer)(x, g)
+
+
+def reduce_window(x: Any, initial: Any, operation: Any, g: Geometry) -> Any:
+    """`lax.reduce_window` over the windows of `g`, of one image or of a tuple of them."""
+    kernel, stride, dilation = ((1, *each, 1) for each in (g.kernel, g.stride, g.dilation))
+    padding = [(0, 0), *g.padding, (0, 0)]
+    return lax.reduce_window(x, initial, operation, kernel, stride, padding, None, dilation)
 
 
 def in_rows(g: Geometry, batch: int, target: Target) -> tuple[Geometry, int]:

@@ -62,6 +62,7 @@ class Windowed:
     vjp: Program | None = None
     like: Problem | None = None  # The pass that checkpoint policies should take it for.
     by_channel: bool = False  # Whether it takes any number of channels, last, and keeps them apart.
+    keeps_batch_axes: bool = False  # Whether an accelerator gets them as they are, and not merged.
     axes: tuple[Mapped, ...] = ()  # The leading axes that the arrays have, outermost first.
 
     def derived(
@@ -233,6 +234,8 @@ def _build(target: Target, types: Sequence[ShapedArray], *, function: Windowed) 
     lanes = max(
         (i for i, axis in enumerate(function.axes, 1) if axis != function.batched), default=0
     )
+    if function.keeps_batch_axes and not target.is_cpu:
+        lanes = len(sizes)
     split = shards.split_batch(sizes[lanes:], target.devices, function.rows)
     local = shards.side_by_side(target, lanes=sizes[:lanes], shards=split)
     summed = [

@@ -13,6 +13,7 @@ from jax.experimental import jet
 
 from jaxconv import avg_pool, max_pool
 from jaxconv._spec.target import Target
+from jaxconv.compat import torch as F
 from tests import reference
 from tests.cases import Case, pick
 from tests.helpers import (
@@ -359,3 +360,102 @@ def test_memory_is_bounded(pool, options):
 def test_errors(message, call):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+LARGE = {
+    "PointNet": Windows((1024,), (1024,), (1024,), (1,), ((0, 0),), ("zeros",)),
+    "global": Windows((12, 11), (12, 11), (1, 1), (1, 1), ((0, 0),) * 2, ("zeros",) * 2),
+    "side by side": Windows((31, 24), (10, 9), (10, 11), (1, 1), ((3, 0), (1, -2)), ("zeros",) * 2),
+    "overlapping": Windows((19, 17), (5, 4), (3, 2), (1, 1), ((6, 1), (0, 2)), ("zeros",) * 2),
+    "sliding": Windows((200, 3), (90, 2), (1, 1), (1, 1), ((95, 10), (0, 1)), ("zeros", "reflect")),
+    "strided": Windows((400,), (160,), (2,), (1,), ((-3, 20),), ("zeros",)),
+    "few windows": Windows((100,), (97,), (1,), (1,), ((1, 0),), ("zeros",)),
+    "dilated": Windows((500,), (80,), (2,), (3,), ((7, -4),), ("zeros",)),
+    "dilated and global": Windows(
+        (19, 28), (10, 10), (1, 1), (2, 3), ((0, 0),) * 2, ("zeros",) * 2
+    ),
+}
+
+
+def large_case(name, layout):
+    w = LARGE[name]
+    options = {"stride": w.stride, "padding": w.padding, "dilation": w.dilation}
+    return Case(w, (2,), options | {"padding_mode": w.modes, "layout": layout})
+
+
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+@pytest.mark.parametrize("name", LARGE)
+def test_large_windows_as_an_accelerator_computes_them(rng, name, layout):
+    with planned_for("gpu"):
+        check(rng, large_case(name, layout), 9, pick(rng, ["float32", "bfloat16"]))
+
+
+@pytest.mark.parametrize("kernel", [20, 90])
+def test_a_large_window_on_an_accelerator_keeps_the_rules(kernel):
+    x = np.full((300, 1), -INF, "float32")
+    x[[130, 140], 0], x[[250, 260], 0] = NAN, 7
+
+    def gradient():
+        pool = P(max_pool, kernel_size=(kernel,), stride=1, padding=kernel + 1)
+        return jax.jit(jax.grad(lambda x: pool(x).sum()))(x)
+
+    with planned_for("gpu"):
+        actual = gradient()
+    assert_close(actual, gradient())
+    assert (actual[130], actual[140], actual.sum()) == (kernel, 10, 300 + kernel - 1)
+
+
+def has_a_loop(f, x, platform):
+    def derivatives(x):
+        y, pull_back = jax.vjp(f, x)
+        return y, pull_back(y), jax.jvp(f, (x,), (x,))
+
+    return "while" in jax.jit(derivatives).trace(x).lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_an_accelerator_gets_no_loop(name):
+    for layout, platform in [("channels_last", "cuda"), ("channels_first", "tpu")]:
+        case = large_case(name, layout)
+        x = case.image(np.zeros((2, *LARGE[name].size, 9), "float32"))
+        for pool in (max_pool, avg_pool):
+            assert not has_a_loop(
+                P(pool, kernel_size=LARGE[name].kernel, **case.options), x, platform
+            )
+
+
+@pytest.mark.parametrize("name", ["adaptive_avg_pool2d", "adaptive_max_pool2d"])
+@pytest.mark.parametrize(("size", "out"), [((1000, 9), (7, 2)), ((3, 200), (400, 1))])
+def test_an_adaptive_pool_gets_no_loop_either(rng, name, size, out):
+    f, x = P(getattr(F, name), output_size=out), random(rng, (2, *size))
+    assert not has_a_loop(f, x, "cuda")
+    dy = random(rng, (2, *out))
+    with planned_for("gpu"):
+        actual = with_gradients(f)(x, dy)
+    assert_close(actual, with_gradients(f)(x, dy))
+
+
+@on_cpu
+@pytest.mark.by_version
+@pytest.mark.parametrize(
+    "pool",
+    [
+        P(F.adaptive_avg_pool2d, output_size=7),
+        P(F.adaptive_avg_pool2d, output_size=(41, 300)),
+        P(F.interpolate, size=(9, 100), mode="area"),
+        P(F.avg_pool2d, kernel_size=(41, 1)),
+        P(F.avg_pool2d, kernel_size=(47, 3), stride=5, padding=1, count_include_pad=False),
+        P(avg_pool, kernel_size=(41, 2), layout="channels_first"),
+    ],
+)
+def test_a_mean_is_a_sum_and_one_division(optimized, pool):
+    """Weights of `1 / count`, or a product with that, would not give 1 for a mean of ones."""
+    np.testing.assert_array_equal(pool(jnp.ones((1, 1, 256, 256))), 1)
+
+
+def test_a_divisor_may_be_negative_but_not_zero(rng):
+    x = random(rng, (3, 6, 4))
+    assert_close(F.avg_pool2d(x, 2, divisor_override=-2), -2 * F.avg_pool2d(x, 2))
+    with pytest.raises(ValueError, match="must not be 0"):
+        F.avg_pool2d(x, 2, divisor_override=0)

@@ -153,5 +153,6 @@ def _run(pool: Pool, program: windowed.Program, *arrays: Array) -> Array:
         rows=max(g.extended().pixels, g.windows),
         linear=linear,
         by_channel=True,
+        keeps_batch_axes=pool.keeps_batch_axes,
     )
     return windowed.run(f, len(batch), *arrays)[0]

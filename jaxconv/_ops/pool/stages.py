@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.loops import CHUNK, UNROLL, VECTOR, positions, read, write
+from jaxconv._arrays.means import divided
 from jaxconv._arrays.padding import extend, extend_transpose
 from jaxconv._arrays.workarounds import as_bits, from_bits, library_is_right
 from jaxconv._ops.pool import taps
@@ -45,10 +46,11 @@ class Pool:
     divisor: int = 1
     # If given, a sum is also divided by how many taps of these windows do not read zero padding.
     counted: Geometry | None = None
+    keeps_batch_axes: ClassVar[bool] = False  # As in `Windowed`.
 
     def maximum(self, target: Target, _: Array, x: Array) -> list[Array]:
         """The values of `collect(x, x)`, without the search for winners."""
-        stages = self._stages(x, lax.max)
+        stages = self._stages(target, x, lax.max)
 
         def compute(x: Array) -> Array:
             x = extend(x, self.windows)
@@ -60,7 +62,7 @@ class Pool:
 
     def collect(self, target: Target, *arrays: Array) -> list[Array]:
         """From `(dx,)`, each window's sum, divided. From `(x, dx)`, `dx` at each maximum of `x`."""
-        stages = self._stages(arrays[0], lax.add, for_winners=len(arrays) > 1)
+        stages = self._stages(target, arrays[0], lax.add, for_winners=len(arrays) > 1)
 
         def compute(*arrays: Array) -> Array:
             dtype = dtypes.floating(arrays[-1].dtype)
@@ -73,7 +75,7 @@ class Pool:
 
     def spread(self, target: Target, *arrays: Array) -> list[Array]:
         """The transpose of `collect`. It takes `(dy,)` or `(x, dy)`."""
-        stages = self._stages(arrays[0], lax.add, for_winners=len(arrays) > 1)
+        stages = self._stages(target, arrays[0], lax.add, for_winners=len(arrays) > 1)
 
         def compute(*arrays: Array) -> Array:
             dy = self._divided(arrays[-1].astype(dtypes.widened(arrays[-1].dtype)))
@@ -85,7 +87,7 @@ class Pool:
 
     def locate(self, target: Target, x: Array) -> list[Array]:
         """The row-major number of the pixel that holds each maximum. Padding must be zeros."""
-        stages = self._stages(x, lax.add, for_winners=True)
+        stages = self._stages(target, x, lax.add, for_winners=True)
 
         def compute(x: Array) -> Array:
             pixel = lax.iota(np.int32, self.windows.pixels).reshape(1, *self.windows.size, 1)
@@ -96,9 +98,14 @@ class Pool:
 
         return self._in_slices(compute, stages, target, x)
 
-    def _stages(self, images: Array, op: Any, for_winners: bool = False) -> list[Geometry]:
+    def _stages(
+        self, target: Target, images: Array, op: Any, for_winners: bool = False
+    ) -> list[Geometry]:
         """The pools to run in turn, after any padding mode. A small window needs only one."""
         g = self.windows.extended().map(lambda a: a.with_taps(a.live_taps or range(1)))
+        if not target.is_cpu and all(a.out == 1 or a.stride >= a.span for a in g.axes):
+            # Windows that share no pixel save no work in stages, which would only add kernels.
+            return [g.map(lambda a: a.fitted().replace(stride=a.span) if a.out == 1 else a)]
         stages, size = [], list(g.size)
         for axis, a in list(enumerate(g.axes))[:: -1 if for_winners else 1]:
             if not a.plain:
@@ -125,13 +132,13 @@ class Pool:
 
     def _divided(self, sums: Array) -> Array:
         if self.counted is None:
-            return sums if self.divisor == 1 else sums / self.divisor
+            return sums if self.divisor == 1 else divided(sums, self.divisor)
         counts = []
         for axis, a in enumerate(self.counted.extended().axes, 1):
             start = positions(sums.shape, axis) * a.stride - a.low
             first, stop = (jnp.clip(-((start - i) // a.dilation), 0, a.kernel) for i in (0, a.size))
             counts.append(stop - first)
-        return sums / jnp.maximum(functools.reduce(operator.mul, counts), 1).astype(sums.dtype)
+        return divided(sums, jnp.maximum(functools.reduce(operator.mul, counts), 1))
 
     def _in_slices(self, f: Any, stages: list[Geometry], target: Target, *arrays: Array) -> Any:
         """`f` on a few examples at a time, or on a few channels, if its temporaries are large."""

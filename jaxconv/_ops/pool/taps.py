@@ -1,4 +1,4 @@
-"""One stage of a pool: a maximum or a sum over the taps, and its derivatives without a scatter.
+"""One stage of a pool: a maximum or a sum over the taps, and its derivatives.
 
 Images are `(N, *size, C)` and padding is zeros. `won` holds the winning tap of each window, or is
 None for a sum, in which every tap counts.
@@ -17,9 +17,10 @@ from jax import Array, lax
 
 from jaxconv._arrays import gather, loops, shifts
 from jaxconv._arrays.loops import CHUNK, UNROLL, VECTOR, Index, materialize, positions, sum_terms
-from jaxconv._arrays.overlap_add import sum_over_windows
+from jaxconv._arrays.overlap_add import sum_over_windows, terms_per_pixel
 from jaxconv._arrays.padding import pad_zeros, padded
 from jaxconv._arrays.workarounds import library_is_right
+from jaxconv._ops.pool import large_windows
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
@@ -39,6 +40,8 @@ def maximum(x: Array, g: Geometry, target: Target) -> Array:
 def winners(x: Array, g: Geometry, target: Target) -> Array:
     """The first tap of each window that holds its maximum or a NaN; -1 if all are padding."""
     least, dtype = lowest(x.dtype), np.min_scalar_type(-g.taps)
+    if g.taps > CHUNK and not target.is_cpu:
+        return large_windows.winners(x, least, g).astype(dtype)
     # Up to `CHUNK` taps, a running maximum is fused in. A longer one would store every tap.
     running = g.taps <= CHUNK
     initial = jnp.asarray(least) if running else maximum(x, g, target)
@@ -65,6 +68,8 @@ def collect(dx: Array, won: Array | None, g: Geometry, target: Target) -> Array:
         return _reduce_window(dx.astype(wide), np.zeros((), wide), _spelled(lax.add, g, target), g)
     if won is None:
         return _combined(lax.add, dx, g, target)
+    if g.taps > UNROLL and not target.is_cpu:
+        return large_windows.at_winners(dx, won, g).astype(wide)
 
     def total(read: Reader) -> Array:
         return sum_terms(g.taps, lambda t: _if_won(read(t), won, t).astype(wide))
@@ -86,7 +91,11 @@ def spread(dy: Array, won: Array | None, g: Geometry, target: Target) -> Array:
         if g.taps <= UNROLL and (target.is_cpu or shifts.worth_placing(g)):
             terms = (shifts.place(_if_won(dy, won, tap), tap, g) for tap in range(g.taps))
             return functools.reduce(lax.add, terms)
-    if few_channels and g.unit_stride:
+    if not target.is_cpu and math.prod(terms_per_pixel(g, g.out)) > UNROLL:
+        if won is None:
+            return large_windows.onto_windows(dy, g)
+        return large_windows.onto_winners(dy, won, g)
+    if few_channels and g.unit_stride and target.is_cpu:
         return _spread_mirrored(dy, won, g, target)
     overlap = math.prod(map(ceil_div, g.kernel, g.stride))
     # On long rows a gather is faster, unless large windows lie side by side.
@@ -245,9 +254,7 @@ def _added(a: Array, b: Array) -> Array:
 def _reduce_window(x: Array, initial: np.ndarray, operation: Any, g: Geometry) -> Array:
     if any(min(pair) < 0 for pair in g.padding):  # lax's gradient does not crop.
         x, g = padded(x, g, initial), g.map(lambda a: a.replace(low=0, high=0))
-    kernel, stride, dilation = ((1, *each, 1) for each in (g.kernel, g.stride, g.dilation))
-    padding = [(0, 0), *g.padding, (0, 0)]
-    return lax.reduce_window(x, initial, operation, kernel, stride, padding, None, dilation)
+    return shifts.reduce_window(x, initial, operation, g)
 
 
 def _if_won(values: Array, winner: Array | None, tap: Index) -> Array:

@@ -39,7 +39,8 @@ def mean(out: Shape, x: Array) -> Array:
         g = _side_by_side(size, out)
         return pools.mean(Pool(g, g.taps), Layout(True, len(out)), x)
     axes = enumerate(zip(size, out), x.ndim - len(out))
-    return resample(x, {axis: _windows(n, m) for axis, (n, m) in axes if n != m}).astype(dtype)
+    bands = {axis: _windows(n, m) for axis, (n, m) in axes if n != m}
+    return resample(x, bands, averages=True).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -103,7 +104,7 @@ class _Copied:
 
 def _windows(size: int, out: int) -> band.Band:
     edges = band.outputs(out + 1) * size
-    return band.boxes(size, edges[:-1] // out, -(-edges[1:] // out))
+    return band.sums(size, edges[:-1] // out, -(-edges[1:] // out))
 
 
 def _side_by_side(size: Shape, out: Shape) -> Geometry:

@@ -38,9 +38,14 @@ class Band:
         return self.matrix.shape[1]
 
     @property
+    def counts(self) -> np.ndarray:
+        """How many pixels each output reads."""
+        return np.diff(self.matrix.indptr)
+
+    @property
     def taps(self) -> int:
         """The most pixels that one output reads."""
-        return max(int(np.diff(self.matrix.indptr).max()), 1)
+        return max(int(self.counts.max()), 1)
 
     @property
     def copies(self) -> bool:
@@ -86,6 +91,12 @@ def check_size(out: int, taps: int = 1) -> None:
 def nearest(size: int, positions: np.ndarray) -> Band:
     """Each output copies the pixel that holds its position. Pixel `j` lies from `j` to `j + 1`."""
     return Band.of(size, _runs(np.floor(positions), 1), np.ones((len(positions), 1)))
+
+
+def sums(size: int, starts: np.ndarray, stops: np.ndarray) -> Band:
+    """Each output is the sum of the pixels from its start up to its stop."""
+    pixels = _runs(starts, int((stops - starts).max()))
+    return Band.of(size, pixels, 1.0 * (pixels < stops[:, None]))
 
 
 def boxes(size: int, starts: np.ndarray, stops: np.ndarray) -> Band:
