@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -12,8 +13,11 @@ from jax import lax
 
 import jaxconv
 from jaxconv.compat import torch as F
+from jaxconv.compat._swap import interception
 from jaxconv.compat.image import resize
-from tests.helpers import assert_close, random, swap
+from tests.helpers import assert_close, on_cpu, random, swap
+
+pytestmark = on_cpu
 
 SIZE = (6, 10)  # No other array has as many elements as an image of 8 channels.
 
@@ -198,3 +202,8 @@ def test_a_kernel_that_is_reversed_along_other_axes(operands, axes):
         return conv(lax.rev(x, (2,)), lax.rev(w.swapaxes(0, 1), axes).swapaxes(0, 1))
 
     assert_close(jax.jit(swap(f))(*operands), f(*operands))
+
+
+def test_an_accelerator_gets_the_layers_as_they_were_written(operands, monkeypatch):
+    monkeypatch.setattr(interception, "default_device", lambda: mock.Mock(platform="gpu"))
+    assert transposed_images(swap(model(CARRIED["batch norm"])), *operands) == 4

@@ -35,6 +35,7 @@ _ELEMENTWISE = """
     stop_gradient sub tanh xor
 """.split()  # noqa: SIM905
 _WINDOW = ("window_dimensions", "window_strides", "padding")
+_DILATED = (*_WINDOW, "base_dilation", "window_dilation")
 
 
 def stored(values: Sequence[Any], order: Shape) -> tuple[Any, ...]:
@@ -54,6 +55,16 @@ def _per_axis(*names: str) -> AxisRule:
         return Reordered(changes, order)
 
     return rule
+
+
+def _choosing(rule: AxisRule) -> AxisRule:
+    """For a pool whose ties go to a window's first pixel, so its axes must keep their order."""
+
+    def in_order(order: Shape, shapes: list[Shape], params: Params) -> Reordered | None:
+        places = [place for place, k in zip(order, params["window_dimensions"]) if k > 1]
+        return rule(order, shapes, params) if places == sorted(places) else None
+
+    return in_order
 
 
 def _along(name: str) -> AxisRule:
@@ -140,11 +151,9 @@ def _windowed(order: Shape, shapes: list[Shape], params: Params) -> Reordered | 
 RULES: dict[str, AxisRule] = {
     **dict.fromkeys(_ELEMENTWISE, _per_axis()),
     **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min"), _dropping("axes")),
-    **dict.fromkeys(
-        ("reduce_window_sum", "reduce_window_max", "reduce_window_min"),
-        _per_axis(*_WINDOW, "base_dilation", "window_dilation"),
-    ),
-    "select_and_scatter_add": _per_axis(*_WINDOW),
+    "reduce_window_sum": _per_axis(*_DILATED),
+    **dict.fromkeys(("reduce_window_max", "reduce_window_min"), _choosing(_per_axis(*_DILATED))),
+    "select_and_scatter_add": _choosing(_per_axis(*_WINDOW)),
     "slice": _per_axis("start_indices", "limit_indices", "strides"),
     "pad": _per_axis("padding_config"),
     "concatenate": _along("dimension"),

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxconv.compat._swap import call, held
+from jaxconv.compat._swap import call, held, state
 from jaxconv.compat._swap.interception import Interceptor
 from jaxconv.compat._swap.report import Report
 
@@ -63,6 +63,19 @@ class SwappedFunction:
         if instance is None or not hasattr(type(self.__wrapped__), "__get__"):
             return self
         return SwappedFunction(self.__wrapped__.__get__(instance, owner), self._interceptor)
+
+    def __eq__(self, other: object) -> bool:
+        """As a static argument of `jit`, a function that is swapped again finds its program."""
+        return type(other) is SwappedFunction and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @property
+    def _identity(self) -> Any:
+        """A method or a partial that holds arrays or state equals only itself."""
+        leaves, structure = jax.tree.flatten(self._held, state.is_node)
+        return id(self) if leaves else (structure, self._interceptor)
 
     def __repr__(self) -> str:
         return f"swap({self.__wrapped__!r})"

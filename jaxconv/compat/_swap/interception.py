@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.extend import core, linear_util, source_info_util
 
+from jaxconv._planner.autotune import default_device
 from jaxconv.compat._swap import views
 from jaxconv.compat._swap.replacement import TARGETS, Replacer, Site
 from jaxconv.compat._swap.trace import intercepting, wrap
@@ -18,6 +19,10 @@ from jaxconv.compat._swap.trace import intercepting, wrap
 # Any inner program is rewritten, whatever its primitive is called, except that of a Pallas kernel
 # and of these. They may run other code in its place.
 _OPAQUE = {"custom_vmap_call", "custom_partitioning", "composite"}
+
+# JAX caches compilation by a jaxpr's identity, so all calls to `swap` share what they rewrite. For
+# each jaxpr, this has the result under each pair of options and barrier.
+_REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +32,6 @@ class Interceptor:
     replacer: Replacer
     exhaustive: bool = False  # Whether to visit each use of an inner program, and at once.
     barrier: str | None = None  # The primitive inside which convolutions must stay as they are.
-    # JAX caches compilation by a jaxpr's identity, so each must be rewritten only once.
-    _rewritten: weakref.WeakKeyDictionary[Any, dict[str | None, Any]] = dataclasses.field(
-        default_factory=weakref.WeakKeyDictionary, compare=False, repr=False
-    )
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(*args, **kwargs)`, intercepted."""
@@ -41,8 +42,12 @@ class Interceptor:
 
     @property
     def _keeps_views(self) -> bool:
-        """A report shows the layers as the user wrote them."""
-        return not self.exhaustive and self.barrier is None
+        """A report shows the layers as the user wrote them.
+
+        For an accelerator XLA picks the order of the axes itself, and fuses less well after views.
+        They must be made before the platform is known, so the default device decides.
+        """
+        return not self.exhaustive and self.barrier is None and default_device().platform == "cpu"
 
     def _bind(
         self, primitive: core.Primitive, args: Any, params: dict[str, Any], flipped: bool = False
@@ -114,10 +119,10 @@ class Interceptor:
             parts = list(map(self._rewrite, value))
             same = _identical(parts, value)
             return value if same else getattr(value, "_make", type(value))(parts)
-        known = self._rewritten.setdefault(value, {})
-        if self.exhaustive or self.barrier not in known:
-            known[self.barrier] = self._changed(value)
-        return known[self.barrier] or value
+        known = {} if self.exhaustive else _REWRITTEN.setdefault(value, {})
+        if (key := (self.replacer.planning, self.barrier)) not in known:
+            known[key] = self._changed(value)
+        return known[key] or value
 
     def _changed(self, jaxpr: Any) -> Any:
         """The rewritten jaxpr, or None if unchanged. A weak cache must not hold its own key."""

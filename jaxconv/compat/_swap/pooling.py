@@ -1,5 +1,6 @@
-"""lax's pooling primitives as ours."""
+"""lax's pooling primitives as ours on a CPU, and as themselves on an accelerator."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +17,8 @@ from jaxconv._primitive.operation import parts_per_axis
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import is_symbolic
+from jaxconv._spec.sizes import Shape, is_symbolic
+from jaxconv._spec.target import Target
 
 NAMES = {
     lax.reduce_window_max_p: "max pool",
@@ -66,9 +68,58 @@ def jaxconv_pooling(primitive: core.Primitive, g: Geometry, first: int, *arrays:
     stop = first + g.rank
     channels = arrays[0].shape[stop:]
     *dy, x = (a.reshape(*a.shape[:stop], math.prod(channels)) for a in arrays)
+    pool = _OursOnCpu(g, channel_axes=channels)
     if dy:
-        result = functions.maximum_gradient(Pool(g), x, *dy)
+        result = functions.maximum_gradient(pool, x, *dy)
     else:
-        pool = functions.maximum if primitive is lax.reduce_window_max_p else functions.mean
-        result = pool(Pool(g), Layout(False, g.rank), x)  # With no divisor, a mean is a sum.
+        f = functions.maximum if primitive is lax.reduce_window_max_p else functions.mean
+        result = f(pool, Layout(False, g.rank), x)  # With no divisor, a mean is a sum.
     return result.reshape(*result.shape[:-1], *channels)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OursOnCpu(Pool):
+    """A pool that an accelerator compiles as lax wrote it, since ours saves it no kernels.
+
+    The platform is known only once the program is compiled, so the pool is replaced in any case.
+    """
+
+    channel_axes: Shape = ()
+    keeps_batch_axes = True
+
+    def maximum(self, target: Target, _: Array, x: Array) -> list[Array]:
+        if target.is_cpu:
+            return super().maximum(target, x, x)
+        return [self._by_lax(lax.reduce_window_max_p, x)]
+
+    def collect(self, target: Target, *arrays: Array) -> list[Array]:
+        if target.is_cpu:
+            return super().collect(target, *arrays)
+        if len(arrays) == 1:
+            return [self._by_lax(lax.reduce_window_sum_p, *arrays)]
+        pool = functools.partial(self._by_lax, lax.reduce_window_max_p)
+        return [jax.jvp(pool, arrays[:1], arrays[1:])[1]]
+
+    def spread(self, target: Target, *arrays: Array) -> list[Array]:
+        *x, dy = arrays
+        if target.is_cpu or (x and max(self.windows.dilation) > 1):  # lax lacks that gradient.
+            return super().spread(target, *arrays)
+        if x:
+            pool = functools.partial(self._by_lax, lax.reduce_window_max_p)
+            return list(jax.vjp(pool, *x)[1](dy))
+        pool = functools.partial(self._by_lax, lax.reduce_window_sum_p)
+        image = jax.ShapeDtypeStruct((1, *self.windows.size, dy.shape[-1]), dy.dtype)
+        return list(jax.linear_transpose(pool, image)(dy))
+
+    def _by_lax(self, primitive: core.Primitive, x: Array) -> Array:
+        """The pool of a batch of one example, in the shape that lax was given."""
+        g = Geometry((*self.windows.axes, *(Axis(n, 1) for n in self.channel_axes)))
+        y = primitive.bind(
+            x.reshape(g.size),
+            window_dimensions=g.kernel,
+            window_strides=g.stride,
+            padding=tuple(g.padding),
+            base_dilation=(1,) * g.rank,
+            window_dilation=g.dilation,
+        )
+        return y.reshape(1, *self.windows.out, x.shape[-1])

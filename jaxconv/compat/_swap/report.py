@@ -68,7 +68,10 @@ class Recorder(Replacer):
     found: list[Layer] = dataclasses.field(default_factory=list, compare=False)
 
     def replace(self, site: Site) -> Callable[..., Array] | None:
-        if (ours := super().replace(site)) is not None:
+        ours = super().replace(site)
+        if ours and site.primitive in pooling.NAMES and default_device().platform != "cpu":
+            self.leave(site, "an accelerator keeps lax's pools")
+        elif ours:
             self._note(site, plan=next(_plans(site.traced(ours).params["jaxpr"]), None))
         return ours
 

@@ -90,7 +90,7 @@ class Views:
         if name == "jit" and _may_inline(params):
             inner = params["jaxpr"]
             if _has_plain_types(inner) if known else (gains(inner) and self._staged):
-                return self.call(core.jaxpr_as_fun(inner), *args)
+                return list(map(_as_traced, self.call(core.jaxpr_as_fun(inner), *args)))
         if image is not None and name in RULES:
             order = self._view(image).order
             if found := RULES[name](order, list(map(np.shape, args)), params):
@@ -112,7 +112,9 @@ class Views:
 
     def _convolution(self, lhs: Array, rhs: Array, params: Params) -> Array:
         numbers, image, kernel = params["dimension_numbers"], self._view(lhs), self._view(rhs)
-        if image.flips:
+        # A kernel gradient is known by its batch axis coming after its features.
+        batch, features, *_ = numbers.lhs_spec
+        if image.flips or (image.order[batch] > image.order[features]) != (batch > features):
             image = View(lhs, tuple(range(lhs.ndim)))
         if kernel.flips and kernel.flips != {kernel.order[i] for i in numbers.rhs_spec[2:]}:
             kernel = View(rhs, tuple(range(rhs.ndim)))
@@ -168,6 +170,14 @@ def _is_channels_first(params: Params) -> bool:
     """A kernel gradient has its batch axis after its features, and is no image."""
     batch, features, *spatial = params["dimension_numbers"].out_spec
     return batch < features < max(spatial, default=0)
+
+
+def _as_traced(result: Any) -> Array:
+    """A result of an inlined `jit`, as the real one would return it.
+
+    Its constants are Python numbers, or NumPy arrays that JAX's cache holds and `+=` would change.
+    """
+    return result if isinstance(result, jax.core.Tracer) else jax.jit(lambda: result)()
 
 
 def _may_inline(params: Params) -> bool:
