@@ -1,7 +1,8 @@
 """Compiles training steps for an H100, which need not be there, and shows them beside lax's.
 
-It needs jax[cuda13-local] and the CUDA toolkit's ptxas. Nothing is run or timed. It fails if a step
-has more kernels or bytes than lax's, or a call to cuDNN that lax does not make.
+It needs jax[cuda13-local] and the CUDA toolkit's ptxas. Nothing is run or timed. It fails if a
+layer, a swapped pool or a swapped network has more kernels, bytes or loops than lax's, if a layer
+calls cuDNN as lax does not, or if one of our own pools has a loop.
 """
 
 import argparse
@@ -16,7 +17,10 @@ import numpy as np
 from jax.experimental import topologies
 from tqdm import tqdm
 
-from benchmarks import contenders, patches, timing, variants
+import jaxconv
+from benchmarks import contenders, patches, pooling, timing, variants
+from benchmarks.networks.models import MODELS
+from benchmarks.networks.work import Work
 from benchmarks.programs import Program
 
 # The card as XLA's compiler sees it.
@@ -96,6 +100,48 @@ def compare_patches(dtype, shape=(64, 32, 56, 56)):
             yield f"{name}, {layout}", (program(pair["jaxconv"], a), program(pair["lax"], a), [])
 
 
+# name: (shape, kernel, stride), channels last
+POOLS = {
+    "2x2": ((64, 112, 112, 32), (2, 2), (2, 2)),
+    "3x3 s2": ((64, 112, 112, 64), (3, 3), (2, 2)),
+    "5x5 s1": ((64, 20, 20, 256), (5, 5), (1, 1)),
+    "13x13 s1": ((64, 20, 20, 128), (13, 13), (1, 1)),
+    "101x101 s1": ((4, 256, 256, 1), (101, 101), (1, 1)),
+    "8x8": ((64, 64, 64, 32), (8, 8), (8, 8)),
+    "global 7x7": ((64, 7, 7, 512), (7, 7), (7, 7)),
+    "global 56x56": ((64, 56, 56, 64), (56, 56), (56, 56)),
+    "1,024 points": ((32, 1024, 1024), (1024,), (1024,)),
+    "400 samples s160": ((32, 16_000, 40), (400,), (160,)),
+    "3x3x3 s2": ((4, 32, 56, 56, 32), (3, 3, 3), (2, 2, 2)),
+}
+NETWORKS = ["ResNet-18", "U-Net", "Equinox ResNet-18"]
+
+
+def compare_pools(dtype, layout):
+    """For each pool's training step: its name, and the programs of `swap`, our own and lax's."""
+    for name, (shape, kernel, stride) in POOLS.items():
+        shape = shape if layout == "channels_last" else (shape[0], shape[-1], *shape[1:-1])
+        options = {"kernel_size": kernel, "stride": stride, "padding": "SAME", "layout": layout}
+        for kind, pool in {"max": jaxconv.max_pool, "mean": jaxconv.avg_pool}.items():
+            plain = functools.partial(pooling.lax_pool, **options, mean=kind == "mean")
+            x = operand(shape, dtype)
+            dy = operand(jax.eval_shape(plain, x).shape, dtype)
+            pools = jaxconv.swap(plain), functools.partial(pool, **options), plain
+            yield (
+                f"{kind} {name}",
+                *(program(functools.partial(pooling.train, f), x, dy) for f in pools),
+            )
+
+
+def compare_network(name):
+    """A training step under `swap`, and plain. Its calls to cuDNN may have other axis orders."""
+    model = MODELS[name]
+    work = Work(model._replace(batch=model.batch * contenders.ACCELERATOR_BATCH), training=True)
+    operands = jax.tree.map(lambda a: operand(a.shape, a.dtype), work.arguments)
+    with jax.default_device(mesh(1).devices.item()):  # `swap` asks for it.
+        return *(program(work.program(f), *operands) for f in (jaxconv.swap, lambda f: f)), []
+
+
 def faults(ours, theirs, foreign):
     if ours.gathers < theirs.gathers:  # The bytes between devices are far dearer.
         return []
@@ -134,9 +180,17 @@ def main(argv=None):
     print(f"Compiled for an H100 and not run: {args.dtype}, JAX {metadata.version('jax')}.")
     print(f"In brackets: lax.\n\n{report(results)}\n")
     copies = dict(compare_patches(args.dtype))
-    print(report(copies))
-    found = [
-        f"{name}: {fault}" for name, each in (results | copies).items() for fault in faults(*each)
+    print(f"{report(copies)}\n")
+    swapped, own = {}, {}
+    for name, *programs, plain in tqdm(compare_pools(args.dtype, args.layout), unit="pool"):
+        swapped[f"swap, {name}"], own[name] = ((each, plain, []) for each in programs)
+    swapped |= {f"swap, {name}": compare_network(name) for name in tqdm(NETWORKS, unit="model")}
+    print(f"{report(swapped)}\n\n{report(own)}")
+    held = results | copies | swapped
+    found = [f"{name}: {fault}" for name, each in held.items() for fault in faults(*each)]
+    # Our own pools keep rules for NaNs and padding that lax's break, which may cost a kernel.
+    found += [
+        f"{name}: a loop" for name, (ours, plain, _) in own.items() if ours.loops > plain.loops
     ]
     if found and args.algorithm == "auto":
         raise SystemExit("\n".join(["Behind lax:", *found]))
