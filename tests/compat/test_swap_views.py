@@ -206,4 +206,4 @@ def test_a_kernel_that_is_reversed_along_other_axes(operands, axes):
 
 def test_an_accelerator_gets_the_layers_as_they_were_written(operands, monkeypatch):
     monkeypatch.setattr(interception, "default_device", lambda: mock.Mock(platform="gpu"))
-    assert transposed_images(swap(model(CARRIED["batch norm"])), *operands) == 4
+    assert transposed_images(swap(model(CARRIED["batch norm"])), *operands) == 2
