@@ -97,7 +97,7 @@ def test_seeded_calls(name, seed):
         ours = jax.jit(P(getattr(ndimage, name), **options))
         try:
             expected = by_scipy(name, x, options)
-        except (ValueError, RuntimeError, TypeError, IndexError) as error:
+        except (ValueError, RuntimeError, TypeError, IndexError, RuntimeWarning) as error:
             with pytest.raises(type(error)):
                 ours(x)
             continue

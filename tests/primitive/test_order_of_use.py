@@ -71,7 +71,7 @@ def test_random_sequences_of_transformations(x64, name):
         for _ in range(rng.integers(1, 3)):
             wrapped = AROUND[pick(rng, list(AROUND))](wrapped)
         grad = jax.grad(wrapped, wanted)
-        actual = (jax.jit(grad) if rng.random() < 0.8 else grad)(*operands)
+        actual = (jax.jit(grad) if rng.random() < 0.8 else grad)(*map(jnp.asarray, operands))
         assert_close(actual, [expected[i] for i in wanted], 1e-7, dtype="float64")
 
 

@@ -46,6 +46,8 @@ def weighing(
     weights = numbers(weights)
 
     def stage(x: Array, dtype: np.dtype) -> Array:
+        if not (jnp.iscomplexobj(x) or jnp.iscomplexobj(weights)):
+            _require_real(dtype)
         g, flat = windows(x, axes, weights.shape, origin, mode), weights.ravel()
         if flips:
             flat, g = flat[::-1], g.map(lambda a: a.replace(low=a.high, high=a.low))
@@ -94,9 +96,14 @@ def ranking(
     rank: Any, footprint: np.ndarray, mode: str, cval: Any, origin: Any, axes: Any
 ) -> Stage:
     def stage(x: Array, dtype: np.dtype) -> Array:
-        if dtype.kind == "c":  # SciPy refuses it too, but not for an empty array.
-            raise RuntimeError(f"output={dtype} is not supported in a rank. Pass a real dtype.")
+        _require_real(dtype)
         g, taps = windows(x, axes, footprint.shape, origin, mode), np.flatnonzero(footprint)
         return stored(ranks.ranked(x, fill(cval, x, g), g, tuple(taps.tolist()), int(rank)), dtype)
 
     return stage
+
+
+def _require_real(dtype: np.dtype) -> None:
+    """SciPy refuses this too, but `checked_by_scipy` misses it, since its array is empty."""
+    if dtype.kind == "c":
+        raise RuntimeError(f"output={dtype} is not supported on real operands. Pass a real dtype.")
