@@ -49,9 +49,14 @@ def convolution(
 
 def _without_skipped(x: Array, g: Geometry) -> tuple[Array, Geometry]:
     """Turns the stride of an axis with one tap into a slice. `is_safe` says why it must go."""
-    steps = [a.stride if a.kernel == 1 else 1 for a in g.axes]
+    steps = sliced_strides(g)
     x = lax.slice(x, [0] * x.ndim, x.shape, [1, *steps, 1])
-    return x, g.map(lambda a: Axis(a.out, 1) if a.kernel == 1 else a)
+    return x, Geometry(tuple(Axis(a.out, 1) if n > 1 else a for a, n in zip(g.axes, steps)))
+
+
+def sliced_strides(g: Geometry) -> list[int]:
+    """The step of that slice on each axis. A 1x1 layer has other code, which needs no slice."""
+    return [a.stride if a.kernel == 1 < g.taps else 1 for a in g.axes]
 
 
 def _convolution(

@@ -108,9 +108,17 @@ def test_no_call_has_a_shape_on_which_some_version_is_wrong(seed):
             continue
         taps = [b[axis] for axis in config["kernel"]["filter"]["spatial_dims"]]
         axes = list(zip(config["window"]["strides"], taps, result[1:-1]))
-        assert all(stride <= k for stride, k, _ in axes[:-1])
+        window = config["window"]
+        pointwise = max(taps) == 1 and not any(window["pad_left"] + window["pad_right"])
+        assert pointwise or all(stride <= k for stride, k, _ in axes[:-1])
         assert all(stride == 1 for stride, _, out in axes if out == 1)
         assert axes[-1][1:] != (1, 1) or max(taps) == 1
+
+
+def test_a_strided_pointwise_layer_gets_its_image_with_no_copy():
+    conv = functools.partial(jaxconv.conv, stride=2, algorithm="onednn")
+    [(_, image, *_)] = calls_in(conv, shaped(2, 15, 12, 32), shaped(1, 1, 32, 16))
+    assert image == [2, 15, 12, 32]
 
 
 @pytest.mark.parametrize(("channels", "taken"), [(66, False), (68, True), (3, False)])

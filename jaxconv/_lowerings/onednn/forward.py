@@ -69,7 +69,8 @@ def copies(p: Task) -> int:
 
 def _copied_pixels(p: Task, converted: bool) -> int:
     g = p.geometry
-    size = tuple(a.out if a.kernel == 1 else onednn.accepted(a).size for a in g.axes)
+    steps = onednn.sliced_strides(g)
+    size = tuple(ceil_div(onednn.accepted(a).size, n) for a, n in zip(g.axes, steps))
     return math.prod(size) * (converted or size != g.size or any(map(any, onednn.margins(g))))
 
 
