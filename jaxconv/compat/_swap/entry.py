@@ -20,7 +20,7 @@ def swap(
     workspace: int | None = None,
     exact: bool = True,
 ) -> Any:
-    """Returns `fn` with every XLA convolution and pooling in it computed by jaxconv.
+    """Returns `fn` with every XLA convolution in it computed by jaxconv, and on a CPU every pool.
 
     >>> import jax, jax.numpy as jnp, jaxconv
     >>> def model(kernel, x):
