@@ -78,7 +78,7 @@ def convolve(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.convolve`: `correlate` with the weights reversed, and not conjugated."""
-    stage = filters.weighing(numbers(weights), axes, mode, cval, origin, flips=True)
+    stage = filters.weighing(weights, axes, mode, cval, origin, flips=True)
     return filters.in_turn(input, [stage], output)
 
 
@@ -110,7 +110,7 @@ def convolve1d(
     origin: int = 0,
 ) -> Array:
     """`scipy.ndimage.convolve1d`."""
-    stage = filters.along_line(numbers(weights), axis, mode, cval, origin, flips=True)
+    stage = filters.along_line(weights, axis, mode, cval, origin, flips=True)
     return filters.in_turn(input, [stage], output)
 
 
