@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxconv._spec import dtypes
+
 _ALIGNMENT = 64  # On a CPU, JAX uses a NumPy array in place if it starts at a multiple of this.
 
 
@@ -72,7 +74,7 @@ def _copied(a: np.ndarray) -> np.ndarray:
 
 
 def _jax_dtype(a: np.ndarray) -> np.dtype:
-    return np.dtype(jax.dtypes.canonicalize_dtype(a.dtype.type))
+    return dtypes.canonical(a.dtype.type)  # The scalar type has no byte order.
 
 
 def _stored(a: np.ndarray) -> np.ndarray:

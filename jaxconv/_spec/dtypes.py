@@ -15,8 +15,13 @@ INT32 = np.dtype("int32")
 BOOL, INTEGER, FLOAT, COMPLEX = range(4)
 
 
+def canonical(dtype: DTypeLike) -> np.dtype:
+    """`dtype` as JAX holds it: 64 bits become 32 unless x64 is on."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
 def of(a: Any) -> np.dtype:
-    return np.dtype(jax.dtypes.canonicalize_dtype(a.dtype))
+    return canonical(a.dtype)
 
 
 def kind(dtype: DTypeLike) -> int:
@@ -48,7 +53,7 @@ def wider(a: np.dtype, b: np.dtype) -> np.dtype:
 def promoted(a: np.dtype, b: np.dtype) -> np.dtype:
     """NumPy's common type, as wide as is enabled. JAX's would turn uint16 into float16."""
     known = (dtype if dtype == np.float16 else widened(dtype) for dtype in (a, b))
-    return np.dtype(jax.dtypes.canonicalize_dtype(a if a == b else np.result_type(*known)))
+    return canonical(a if a == b else np.result_type(*known))
 
 
 def accumulator(operand: np.dtype, result: np.dtype) -> np.dtype:
@@ -62,7 +67,7 @@ def result_type(name: str, requested: DTypeLike | None, default: np.dtype) -> np
     if requested is None:
         return default
     try:
-        dtype = np.dtype(jax.dtypes.canonicalize_dtype(requested))
+        dtype = canonical(requested)
     except TypeError:
         raise TypeError(f"{name} must be a dtype, got {requested!r}.") from None
     if kind(default) == COMPLEX and kind(dtype) != COMPLEX:
@@ -105,7 +110,7 @@ def floating(dtype: np.dtype) -> np.dtype:
 
 def enabled(*dtypes: np.dtype) -> AbstractContextManager[Any]:
     """A context in which `dtypes` exist, for code traced after the user's `enable_x64` ended."""
-    lacking = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
+    lacking = any(canonical(dtype) != dtype for dtype in dtypes)
     return jax.enable_x64(True) if lacking else nullcontext()
 
 

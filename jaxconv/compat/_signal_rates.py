@@ -129,7 +129,7 @@ def _low_pass(up: int, down: int, window: Any, dtype: Any) -> np.ndarray:
 
 def _result_type(h: Any, x: Array) -> np.dtype:
     wide = np.result_type(dtypes.widened(h.dtype), dtypes.widened(x.dtype), np.float32)
-    return np.dtype(jax.dtypes.canonicalize_dtype(wide))
+    return dtypes.canonical(wide)
 
 
 def _resample(h: Any, x: Array, *options: Any) -> Array:

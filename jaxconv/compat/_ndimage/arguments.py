@@ -46,7 +46,7 @@ def checked_by_scipy(f: Callable[Arguments, Array]) -> Callable[Arguments, Array
         empty = np.empty((0,) * x.ndim, dtypes.widened(x.dtype))
         found = original("ndimage", f.__name__)(empty, **stand_ins).dtype
         output = found if found.kind == "c" else wanted  # Complex weights make it complex.
-        given["output"] = np.dtype(jax.dtypes.canonicalize_dtype(output))
+        given["output"] = dtypes.canonical(output)
         return f(x, **given)  # type: ignore[call-arg, arg-type]
 
     return checked

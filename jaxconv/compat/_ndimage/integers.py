@@ -133,7 +133,7 @@ def stored(a: Array, dtype: np.dtype) -> Array:
     """`a` as `dtype`. An integer loses the fraction and wraps round, where XLA would saturate."""
     if dtypes.kind(dtype) != dtypes.INTEGER or dtypes.kind(a.dtype) < dtypes.FLOAT:
         return a.astype(dtype)
-    wide = np.dtype(np.int32 if dtype.itemsize < 4 else jax.dtypes.canonicalize_dtype(int))
+    wide = dtypes.canonical(np.int32 if dtype.itemsize < 4 else int)
     if dtype.itemsize < wide.itemsize:
         return a.astype(wide).astype(dtype)
     size = abs(a).astype(f"u{wide.itemsize}")
