@@ -4,6 +4,7 @@ from jaxconv import compat
 from jaxconv._ops.chunks import PackedState as PackedState
 from jaxconv._ops.conv import conv, conv_kernel_grad, conv_transpose
 from jaxconv._ops.deform.function import deform_conv
+from jaxconv._ops.explain import Explanation as Explanation
 from jaxconv._ops.explain import explain
 from jaxconv._ops.patches import col2im, im2col
 from jaxconv._ops.pool.functions import avg_pool, max_pool
@@ -13,7 +14,9 @@ from jaxconv._ops.sharded import sharded_conv, sharded_conv_transpose
 from jaxconv._ops.streaming import causal_conv_step, causal_conv_transpose_step
 from jaxconv._ops.tiles.function import map_tiles
 from jaxconv._spec.version import __version__ as __version__
-from jaxconv.compat._swap import swap
+from jaxconv._swap.entry import Swapped as Swapped
+from jaxconv._swap.entry import swap
+from jaxconv._swap.report import Report as Report
 
 __all__ = [
     "avg_pool",

@@ -8,7 +8,7 @@ import jaxconv
 from jaxconv._lowerings.registry import LOWERINGS
 
 ROOT = Path(jaxconv.__file__).parent
-FOLDERS = ["_spec", "_arrays", "_lowerings", "_planner", "_primitive", "_ops", "compat"]
+FOLDERS = ["_spec", "_arrays", "_lowerings", "_planner", "_primitive", "_ops", "_swap", "compat"]
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
 
 
@@ -85,7 +85,7 @@ def test_only_one_lowering_calls_the_convolution_of_xla():
         return any(name.endswith("lax.conv_general_dilated") for name in called)
 
     # `compat.lax` hands back the calls whose lengths or channels are symbolic.
-    assert files_where(calls) == {"_lowerings/xla/passes.py", "compat/_general.py"}
+    assert files_where(calls) == {"_lowerings/xla/passes.py", "_ops/general/parameters.py"}
 
 
 def test_only_one_module_names_the_calls_into_onednn():

@@ -48,19 +48,14 @@ class Compute:
     precision: Any
     preferred_element_type: Any  # Checked against the operands' types.
     planning: Planning
-    custom_vjp: bool = False
     eager: bool = dataclasses.field(default_factory=lambda: get_opaque_trace_state() == _UNTRACED)
 
     @classmethod
     def parse(
-        cls, groups: Any, precision: Any, preferred_element_type: Any, *rest: Any
+        cls, groups: Any, precision: Any, preferred: Any, algorithm: Any, workspace: Any, exact: Any
     ) -> "Compute":
-        """`rest` is `(algorithm, workspace, exact, custom_vjp)`."""
-        *planning, custom_vjp = rest
         groups, precision = integer("groups", groups, 1), dtypes.precision(precision)
-        return cls(
-            groups, precision, preferred_element_type, Planning.parse(*planning), bool(custom_vjp)
-        )
+        return cls(groups, precision, preferred, Planning.parse(algorithm, workspace, exact))
 
 
 def checked_fill(value: Any, dtype: np.dtype) -> Any:
@@ -202,7 +197,6 @@ def pass_problem(
         groups,
         dtypes.precision_for(compute.precision, given, dtypes.accumulator(operand_dtype, dtype)),
         **vars(compute.planning),
-        custom_vjp=compute.custom_vjp,
         eager=compute.eager,
     )
     check_algorithm(problem)

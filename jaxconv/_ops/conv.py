@@ -11,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxconv._ops import arguments
 from jaxconv._ops.arguments import Compute
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
-from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
+from jaxconv._ops.options import Window
 from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import ROLES, Op, Problem
@@ -26,14 +27,13 @@ def conv(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     groups: int = 1,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
-    custom_vjp: bool = True,
 ) -> Array:
     """Convolves `x` with `kernel`: cross-correlation, as in every deep-learning library.
 
@@ -60,24 +60,21 @@ def conv(
         precision: As for `jnp.einsum`.
         preferred_element_type: The dtype returned; by default the operands' promoted one. Sums
             are at least this wide, and at least float32 for floats.
-        algorithm: `"auto"` picks by rules, `"autotune"` by timing the candidates once; or the
-            name of a lowering, such as `"im2col"` or `"xla"`. `explain` shows what runs.
+        algorithm: `"auto"` picks by estimated times on a CPU, and by rules on an accelerator.
+            `"autotune"` times the candidates once. Any other value names a lowering, such as
+            `"im2col"` or `"xla"`. `explain` shows what runs.
         workspace: The most bytes of columns to hold at once. One window's are always allowed.
         exact: Whether each result must be a sum of the products in its own window, and nothing
             else. `False` lets `"auto"` and `"autotune"` use Winograd's algorithm and the FFT at
             the default precision. They are faster on wide layers and large kernels, but mix
             neighbouring windows, so a causal layer sees traces of the future. Naming a
             lowering overrides this.
-        custom_vjp: Whether the gradients come from `jax.custom_vjp` rules. `False` transposes the
-            pass directly. Either gives the same gradients as fast, under every transformation.
 
     Returns:
         `(*batch, *out, O)`, or channels first `(*batch, O, *out)`.
     """
     x, kernel = as_array("x", x), as_array("kernel", kernel)
-    compute = Compute.parse(
-        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-    )
+    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     window = (stride, padding, dilation, padding_mode)
     problem, axes = arguments.forward_problem(x, kernel, window, layout, compute)
     return run_pass(problem, axes, x, kernel)
@@ -93,14 +90,13 @@ def conv_transpose(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     groups: int = 1,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
-    custom_vjp: bool = True,
 ) -> Array:
     """The exact transpose of `conv` in `x`, for the same kernel and options.
 
@@ -128,9 +124,7 @@ def conv_transpose(
         `(*batch, *S, C)`, or channels first `(*batch, C, *S)`.
     """
     y, kernel = as_array("y", y), as_array("kernel", kernel)
-    compute = Compute.parse(
-        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-    )
+    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     size, window = (output_shape, output_padding), (stride, padding, dilation, padding_mode)
     problem, axes = arguments.transposed_problem(y, kernel, size, window, layout, compute)
     return run_pass(problem, axes, y, kernel)
@@ -145,14 +139,13 @@ def conv_kernel_grad(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     groups: int = 1,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
-    custom_vjp: bool = True,
 ) -> Array:
     """The exact transpose of `conv` in `kernel`, summed over all batch axes.
 
@@ -184,9 +177,7 @@ def conv_kernel_grad(
             f"dy must have the batch shape {batch} and spatial shape {geometry.out} of conv's "
             f"result, but has {dy_batch} and {out}."
         )
-    compute = Compute.parse(
-        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-    )
+    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     problem = arguments.pass_problem(Op.KERNEL_GRAD, geometry, channels, features, (x, dy), compute)
     return run_pass(problem, axes, x, dy)
 

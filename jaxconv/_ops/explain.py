@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -12,8 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxconv._ops.arguments import Compute, forward_problem, transposed_problem
 from jaxconv._ops.chunks import Chunk
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import type_of
-from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, choice
+from jaxconv._ops.options import choice
 from jaxconv._ops.table import Table
 from jaxconv._planner.autotune import default_device
 from jaxconv._planner.choose import plan
@@ -118,19 +119,18 @@ def explain(
     output_shape: Sizes | None = None,
     output_padding: PerAxis = 0,
     segment_ids: ArrayLike | jax.ShapeDtypeStruct | None = None,
-    platform: str | None = None,
+    platform: Literal["cpu", "gpu", "tpu", "cuda", "rocm"] | None = None,
     stride: PerAxis = 1,
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     groups: int = 1,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
-    custom_vjp: bool = True,
 ) -> Explanation:
     """Shows how a convolution and its two gradients would run, and why.
 
@@ -167,9 +167,7 @@ def explain(
         )
     x, kernel = type_of("x", x), type_of("kernel", kernel)
     window: tuple[Any, ...] = (stride, padding, dilation, padding_mode)
-    compute = Compute.parse(
-        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-    )
+    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     compute = dataclasses.replace(compute, eager=False)
     if segment_ids is not None:
         if transposed or padding_mode != "zeros":
@@ -187,9 +185,8 @@ def explain(
     problem = axes.with_kernel_form(problem).replace(
         packed=segment_ids is not None, mixed_bytes=are_mixed_bytes(x.dtype, kernel.dtype)
     )
-    if platform is not None:
-        platform = _PLATFORMS[choice("platform", platform, _PLATFORMS)]
-    batch, target = axes.split("x", x.shape)[0], _target(x, kernel, axes, platform)
+    named = None if platform is None else _PLATFORMS[choice("platform", platform, _PLATFORMS)]
+    batch, target = axes.split("x", x.shape)[0], _target(x, kernel, axes, named)
     return Explanation.of(problem, batch, target, axes.channels_first)
 
 

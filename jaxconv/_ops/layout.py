@@ -101,20 +101,10 @@ class Layout:
             )
         return depth // g.taps if flatten else depth
 
-    def patch_problem(
-        self, op: Op, g: Geometry, channels: int, dtype: np.dtype, custom_vjp: bool
-    ) -> Problem:
+    def patch_problem(self, op: Op, g: Geometry, channels: int, dtype: np.dtype) -> Problem:
         """With channels first, each channel counts as an example, so that nothing is transposed."""
         channels = 1 if self.channels_first else channels
-        return Problem(
-            op,
-            g,
-            channels,
-            dtype,
-            dtype,
-            custom_vjp=bool(custom_vjp),
-            taps_first=self.channels_first,
-        )
+        return Problem(op, g, channels, dtype, dtype, taps_first=self.channels_first)
 
     def planes_inward(self, a: Array) -> Array:
         return a[..., None] if self.channels_first else a

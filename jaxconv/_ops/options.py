@@ -13,11 +13,6 @@ from jaxconv._spec.axis import Axis, spans
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import INDEX_LIMIT, Shape, is_symbolic
 
-Sizes = Sequence[int] | np.ndarray
-PerAxis = int | np.integer | Sizes
-Padding = str | int | np.integer | Sequence[str | int | Sequence[int]] | np.ndarray
-PaddingMode = str | Sequence[str]
-
 _MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 _NUMPY_MODES = {"constant": "zeros", "edge": "replicate", "wrap": "circular"}
 

@@ -1,9 +1,7 @@
 """`im2col` and its transpose, `col2im`."""
 
-import functools
-from typing import Any
+from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,8 +9,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._ops.arguments import checked_fill
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
-from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window, choice, sizes
+from jaxconv._ops.options import Window, choice, sizes
+from jaxconv._ops.programs import compiled
 from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Op, Problem
@@ -26,11 +26,10 @@ def im2col(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     fill_value: ArrayLike = 0,
     flatten: bool = True,
     dtype: DTypeLike | None = None,
-    custom_vjp: bool = True,
 ) -> Array:
     """Copies every window of `x` into a column, bit for bit.
 
@@ -63,7 +62,7 @@ def im2col(
     axes = Layout.parse(layout, window.rank)
     _, size, channels = axes.split("x", x.shape)
     result = dtypes.result_type("dtype", dtype, dtypes.of(x))
-    problem = axes.patch_problem(Op.IM2COL, window.over(size), channels, result, custom_vjp)
+    problem = axes.patch_problem(Op.IM2COL, window.over(size), channels, result)
     return _im2col(problem, axes, bool(flatten), x, checked_fill(fill_value, result))
 
 
@@ -76,11 +75,10 @@ def col2im(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
-    reduce: str = "sum",
+    layout: LayoutName = "channels_last",
+    reduce: Literal["sum", "mean"] = "sum",
     flatten: bool = True,
     dtype: DTypeLike | None = None,
-    custom_vjp: bool = True,
 ) -> Array:
     """Adds every column back onto its window: the exact transpose of `im2col`.
 
@@ -122,7 +120,7 @@ def col2im(
             f"dtype={result} cannot hold a {reduce} of {cols.dtype}; the default is {default}."
         )
     channels = axes.column_channels(cols.shape, geometry, bool(flatten))
-    problem = axes.patch_problem(Op.COL2IM, geometry, channels, result, custom_vjp)
+    problem = axes.patch_problem(Op.COL2IM, geometry, channels, result)
     return _col2im(problem, axes, bool(flatten), mean, cols)
 
 
@@ -140,8 +138,7 @@ def _on_ones(p: Problem, dtype: DTypeLike) -> Array:
     return autodiff.apply(problem, ones)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-@autodiff.with_casts
+@compiled(0, 1, 2)
 def _im2col(p: Problem, axes: Layout, flatten: bool, x: Array, fill: Any) -> Array:
     columns = autodiff.apply(p, axes.planes_inward(_of_kind(x, p.dtype)))
     if fill is not None:
@@ -151,8 +148,7 @@ def _im2col(p: Problem, axes: Layout, flatten: bool, x: Array, fill: Any) -> Arr
     return axes.flatten_columns(columns) if flatten else columns
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-@autodiff.with_casts
+@compiled(0, 1, 2, 3)
 def _col2im(p: Problem, axes: Layout, flatten: bool, mean: bool, cols: Array) -> Array:
     columns = axes.planes_inward(
         axes.unflatten_columns(cols, p.geometry.kernel) if flatten else cols

@@ -1,6 +1,5 @@
 """Convolution of 8-bit integers with zero points."""
 
-import functools
 from typing import Any
 
 import jax
@@ -12,8 +11,9 @@ from jax.typing import ArrayLike
 from jaxconv._arrays.gemm import as_int8
 from jaxconv._ops.arguments import Compute, forward_problem
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerAxis
 from jaxconv._ops.operands import as_array
-from jaxconv._ops.options import Padding, PaddingMode, PerAxis
+from jaxconv._ops.programs import compiled
 from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
@@ -32,9 +32,9 @@ def quantized_conv(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     groups: int = 1,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
 ) -> Array:
     """`conv(x - x_zero_point, kernel - kernel_zero_point)` in int32: ONNX's ConvInteger.
@@ -62,7 +62,7 @@ def quantized_conv(
             f"x and kernel must be int8 or uint8, got {x.dtype} and {kernel.dtype}. "
             "Quantize them first, or use conv."
         )
-    compute = Compute.parse(groups, None, INT32, algorithm, workspace, True, False)
+    compute = Compute.parse(groups, None, INT32, algorithm, workspace, True)
     window = (stride, padding, dilation, padding_mode)
     signed = [jax.ShapeDtypeStruct(a.shape, np.int8) for a in (x, kernel)]
     p, axes = forward_problem(signed[0], signed[1], window, layout, compute)
@@ -99,8 +99,7 @@ def _signed(a: Array, zero: Array | None) -> tuple[Array, Array | None]:
     return as_int8(a), zero
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-@autodiff.with_casts
+@compiled(0, 1)
 def _quantized(
     p: Problem, axes: Layout, x: Array, kernel: Array, x_zero: Array | None, zero: Array | None
 ) -> Array:

@@ -17,8 +17,10 @@ from jaxconv._arrays import shifts, workarounds
 from jaxconv._arrays.loops import CHUNK, Index
 from jaxconv._ops.arguments import checked_fill
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array, in_leaf
-from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
+from jaxconv._ops.options import Window
+from jaxconv._ops.programs import compiled
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
@@ -46,7 +48,7 @@ def scan_windows(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
 ) -> tuple[Carry, Any]:
     """`jax.lax.scan` over the taps of a window, for what is not a sum of products.
 
@@ -85,8 +87,7 @@ def scan_windows(
     g, first = window.over(axes.split("x", x.shape)[1]), axes.first_spatial_axis(x.ndim)
     taps, fill = _taps(footprint, g), checked_fill(fill_value, dtypes.of(x))
 
-    @jax.jit
-    @autodiff.with_casts
+    @compiled()
     def run(init: Carry, x: Array, fill: Array) -> tuple[Carry, Any]:
         # Inside `shard_map`, a carry that starts as a constant comes to vary as `x` does.
         init = jax.tree.map(lambda a: autodiff.vary(a, autodiff.replicated_axes(a, x)[0]), init)

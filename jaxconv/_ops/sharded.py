@@ -14,8 +14,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxconv._ops import halo
 from jaxconv._ops.arguments import Compute, forward_window, pass_problem, transposed_window
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
-from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
+from jaxconv._ops.options import Window
 from jaxconv._primitive import autodiff, widening
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
@@ -33,14 +34,13 @@ def sharded_conv(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     groups: int = 1,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
-    custom_vjp: bool = True,
 ) -> Array:
     """`conv` for an input that is split over devices, which exchange only halos.
 
@@ -64,9 +64,7 @@ def sharded_conv(
     x, kernel = as_array("x", x), as_array("kernel", kernel)
     options = (stride, padding, dilation, padding_mode)
     axes, window, size, channels = forward_window(x, kernel, options, layout, groups)
-    compute = Compute.parse(
-        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-    )
+    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     image = _SplitImage.of(mesh, spec, axes, x.shape, window, window.place(size))
     problem = pass_problem(Op.FORWARD, image.geometry, *channels, (x, kernel), compute)
     return _run(problem, image, x, kernel)
@@ -84,14 +82,13 @@ def sharded_conv_transpose(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     groups: int = 1,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
-    custom_vjp: bool = True,
 ) -> Array:
     """`conv_transpose` for an input that is split over devices: the transpose of `sharded_conv`.
 
@@ -106,9 +103,7 @@ def sharded_conv_transpose(
     y, kernel = as_array("y", y), as_array("kernel", kernel)
     options = (stride, padding, dilation, padding_mode)
     axes, window, out, channels = transposed_window(y, kernel, options, layout, groups)
-    compute = Compute.parse(
-        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-    )
+    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     size = window.source(out, output_shape, output_padding)
     image = _SplitImage.of(mesh, spec, axes, y.shape, window, window.place(size))
     problem = pass_problem(Op.INPUT_GRAD, image.geometry, *channels, (y, kernel), compute)

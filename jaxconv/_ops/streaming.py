@@ -1,6 +1,5 @@
 """Causal convolution, and its transpose, of a signal that arrives in chunks."""
 
-import functools
 from typing import Any
 
 import jax
@@ -16,8 +15,9 @@ from jaxconv._ops.arguments import Compute, forward_problem, transposed_problem
 from jaxconv._ops.chunks import Chunk, PackedState, is_pair
 from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import Algorithm, LayoutName, Padding, PerAxis
 from jaxconv._ops.operands import as_array
-from jaxconv._ops.options import Padding, PerAxis
+from jaxconv._ops.programs import compiled
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered, sharded_like
 from jaxconv._spec.problem import Op, Problem
@@ -33,13 +33,12 @@ def causal_conv_step(
     dilation: PerAxis = 1,
     segment_ids: ArrayLike | None = None,
     groups: int = 1,
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
-    custom_vjp: bool = True,
 ) -> tuple[Array, Any]:
     """Convolves the next chunk of a signal, given the inputs that came before it.
 
@@ -82,9 +81,7 @@ def causal_conv_step(
     past = chunk.checked_state(state, history, "(k - 1) * dilation + 1 - stride")
     ids = chunk.checked_ids(segment_ids)
     joined, known = chunk.joined(past.inputs, least=chunk.stride)
-    compute = Compute.parse(
-        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-    )
+    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     p, axes = forward_problem(joined, kernel, chunk.window(history - known, 0), layout, compute)
     y, after = _step(p, axes, history, x, kernel, past, ids)
     return y, after if ids is not None or is_pair(state) else after.inputs
@@ -99,13 +96,12 @@ def causal_conv_transpose_step(
     padding: Padding = "SAME",
     dilation: PerAxis = 1,
     groups: int = 1,
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
-    custom_vjp: bool = True,
 ) -> tuple[Array, Any]:
     """Upsamples the next chunk of a signal, as a decoder does, given the inputs before it.
 
@@ -139,16 +135,13 @@ def causal_conv_transpose_step(
     past = chunk.checked_state(state, history, "(k - 1) * dilation // stride")
     joined, known = chunk.joined(past.inputs, least=1)
     window = chunk.window(known * chunk.stride, chunk.span - chunk.stride)
-    compute = Compute.parse(
-        groups, precision, preferred_element_type, algorithm, workspace, exact, custom_vjp
-    )
+    compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     p, axes = transposed_problem(joined, kernel, (None, 0), window, layout, compute)
     x, after = _step(p, axes, history, y, kernel, past, None)
     return x, after if is_pair(state) else after.inputs
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-@autodiff.with_casts
+@compiled(0, 1, 2)
 def _step(p: Problem, axes: Layout, history: int, *arrays: Any) -> tuple[Array, PackedState]:
     chunk, kernel, (state, last), ids = arrays
     time, window = axes.first_spatial_axis(chunk.ndim), p.geometry.axes[0]

@@ -6,8 +6,8 @@ transpose of forward mode, and only that last step goes through the `custom_vjp`
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -15,12 +15,10 @@ from jax.experimental import jet
 from jax.interpreters import ad
 
 from jaxconv._primitive import widening
-from jaxconv._primitive.operation import bind, cotangent, primitive
+from jaxconv._primitive.operation import bind, primitive
 from jaxconv._primitive.vjp_rules import WITH_CUSTOM_VJP
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Problem
-
-_Result = TypeVar("_Result")
 
 
 def apply(p: Problem, *operands: Array) -> Array:
@@ -42,17 +40,6 @@ def replicated_axes(*operands: Array) -> list[tuple[Any, ...]]:
 def vary(a: Array, axes: tuple[Any, ...]) -> Array:
     """Marks a replicated operand as varying over `axes`, so that its gradient is summed there."""
     return lax.pcast(a, axes, to="varying") if axes else a
-
-
-def with_casts(f: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Lets `f` mix constants with its operands inside `shard_map`, though `auto_pcast` is off."""
-
-    @functools.wraps(f)
-    def casting(*args: Any) -> _Result:
-        with jax.auto_pcast(True):
-            return f(*args)
-
-    return casting
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, problem: Problem) -> Any:
@@ -85,11 +72,8 @@ def _transpose(ct: Any, *operands: Any, problem: Problem) -> list[Array | None]:
         return results
     (index,) = (i for i, a in enumerate(operands) if ad.is_undefined_primal(a))
     aval, others = operands[index].aval, [*operands[:index], *operands[index + 1 :]]
-    if problem.custom_vjp:
-        with jax.disable_jit(False), dtypes.enabled(aval.dtype, problem.accumulator):
-            results[index] = _by_custom_vjp(problem, index, aval, others, ct)
-    else:
-        results[index] = cotangent(problem, operands, index, aval, ct)
+    with jax.disable_jit(False), dtypes.enabled(aval.dtype, problem.accumulator):
+        results[index] = _by_custom_vjp(problem, index, aval, others, ct)
     return results
 
 

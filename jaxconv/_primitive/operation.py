@@ -20,7 +20,7 @@ from jaxconv._planner.choose import plan
 from jaxconv._primitive import checkpoint, compiling, folding, widening
 from jaxconv._primitive.leading_axes import Function, Mapped, over_axis, over_shards
 from jaxconv._spec import dtypes
-from jaxconv._spec.problem import PASSES, ROLES, Op, Problem
+from jaxconv._spec.problem import PASSES, Op, Problem
 from jaxconv._spec.sizes import is_symbolic
 from jaxconv._spec.target import Target
 
@@ -29,25 +29,6 @@ primitive = Primitive("jaxconv")
 
 def bind(p: Problem, *operands: Array) -> Array:
     return primitive.bind(*operands, problem=p)
-
-
-def cotangent(p: Problem, operands: Sequence[Any], index: int, aval: Any, ct: Array) -> Array:
-    """The transpose of `p` in operand `index`, of type `aval`, applied to `ct`.
-
-    The three passes are the partial derivatives of one trilinear form, sum(conv(x, kernel) * y),
-    and im2col and col2im those of the bilinear sum(im2col(x) * columns). So the transpose is the
-    sibling that returns this operand, with the cotangent standing in for the result.
-    """
-    roles = ROLES[p.op]
-    factors, changes = p.split_operands(operands)
-    arrays = dict(zip(roles, (*factors, ct)))
-    (op,) = (op for op in Op if set(ROLES[op]) == set(roles) and ROLES[op][-1] == roles[index])
-    return gradient(p, op, aval, *(arrays[role] for role in ROLES[op][:-1]), *changes)
-
-
-def gradient(p: Problem, op: Op, aval: Any, *operands: Array) -> Array:
-    """The sibling `op` of `p`, as the gradient of an operand of type `aval`."""
-    return sharded_like(bind(p.replace(op=op, dtype=aval.dtype), *operands), aval)
 
 
 def sharded_like(a: Array, aval: Any) -> Array:

@@ -1,9 +1,9 @@
 """The `jax.custom_vjp` rules that define the gradients.
 
-A convolution has three passes, and the gradients of each are the other two. `im2col` and `col2im`
-are each other's gradient. In each rule, `run(op, *operands, like=a)` computes the operation `op`,
-with the same windows, as the gradient of `a`. It binds the primitive, so the planner chooses how it
-runs, and it can be differentiated again.
+The three passes are the partial derivatives of one trilinear form, sum(conv(x, kernel) * y), so the
+gradients of each are the other two. `im2col` and `col2im` are each other's gradient. In each rule,
+`run(op, *operands, like=a)` computes the operation `op`, with the same windows, as the gradient of
+`a`. It binds the primitive, so the planner chooses how it runs, and it can be differentiated again.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxconv._primitive.operation import bind, gradient
+from jaxconv._primitive.operation import bind, sharded_like
 from jaxconv._spec.problem import Op, Problem
 
 Run = Callable[..., Array]
@@ -49,7 +49,8 @@ def _with_rule(rule: Callable[..., tuple[Array, ...]]) -> jax.custom_vjp:
 
         def run(op: Op, *arrays: Array, like: Array) -> Array:
             # A gradient's type is unreduced over the mesh axes where its operand's is reduced.
-            return gradient(p, op, jax.typeof(like).to_ct_aval(), *arrays, *changes)
+            aval = jax.typeof(like).to_ct_aval()
+            return sharded_like(bind(p.replace(op=op, dtype=aval.dtype), *arrays, *changes), aval)
 
         return *rule(run, *factors, ct), *(None for _ in changes)
 

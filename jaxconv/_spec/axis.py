@@ -72,6 +72,16 @@ class Axis:
         low, high = mirrored_padding(self.span, (self.low, self.high))
         return self.replace(size=self.out, low=low, high=high)
 
+    def transposed(self) -> "Axis":
+        """`mirrored` at any stride, as the input gradient needs. Stride and holes change places."""
+        a = self.mirrored().replace(stride=self.inflation, inflation=self.stride)
+        return a.fitted(self.size)
+
+    def exchanged(self) -> "Axis":
+        """The same reads with windows and taps exchanged, as the kernel gradient makes them."""
+        a = self.replace(kernel=self.out, stride=self.dilation, dilation=self.stride)
+        return a.fitted(self.kernel)
+
     def extended(self) -> "Axis":
         """The same windows over an input that already holds any padding other than zeros."""
         if self.mode == "zeros":

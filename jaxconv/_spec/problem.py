@@ -52,7 +52,6 @@ class Problem:
     algorithm: str = "auto"
     workspace: int | None = None
     exact: bool = True
-    custom_vjp: bool = False  # Whether its gradients come from `vjp_rules`. No plan reads this.
     eager: bool = False  # Whether it is called outside any transformation, and compiled alone.
     kernel_form: KernelForm = USUAL
     # Whether time, the first spatial axis, holds packed sequences. A last operand, "changes", then
@@ -67,7 +66,8 @@ class Problem:
     lanes: int = 0
     # The roles that may arrive as float32, each with its true, narrower type. See `widening`.
     widened: frozenset[tuple[str, np.dtype]] = frozenset()
-    # The widened roles whose gradient is one device's part of a sum.
+    # Which of those operands the devices of a mesh share, as they do a replicated kernel. Each
+    # device then returns its part of that gradient in float32, for JAX to add up.
     summed_across_devices: frozenset[str] = frozenset()
     # The type that the result ends in, where `dtype` is wider only for a sum that follows.
     final_dtype: np.dtype | None = None
@@ -77,7 +77,7 @@ class Problem:
 
     def on(self, batch: int, target: Target) -> "Task":
         fields: dict[str, Any] = vars(self) | {"batch": batch, "target": target}
-        return Task(**fields).replace(lanes=0, custom_vjp=False)
+        return Task(**fields).replace(lanes=0)
 
     @property
     def operand_roles(self) -> tuple[str, ...]:

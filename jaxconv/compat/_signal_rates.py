@@ -1,6 +1,5 @@
 """`scipy.signal`'s changes of sampling rate, each one convolution over an input with holes."""
 
-import functools
 import math
 from typing import Any
 
@@ -16,9 +15,10 @@ from jaxconv._arrays.padding import continuation
 from jaxconv._ops.arguments import Compute, fill_for, pass_problem
 from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import Values
 from jaxconv._ops.operands import converted
 from jaxconv._ops.options import choice, integer
-from jaxconv._primitive import autodiff
+from jaxconv._ops.programs import compiled
 from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
@@ -38,8 +38,8 @@ _HIGHEST_RATE = 2**20  # For a filter that is designed here, with 20 taps for ea
 
 @drop_in("signal")
 def upfirdn(
-    h: ArrayLike,
-    x: ArrayLike,
+    h: Values,
+    x: Values,
     up: int = 1,
     down: int = 1,
     axis: int = -1,
@@ -64,7 +64,7 @@ def upfirdn(
 
 @drop_in("signal")
 def resample_poly(
-    x: ArrayLike,
+    x: Values,
     up: int,
     down: int,
     axis: int = 0,
@@ -157,12 +157,11 @@ def _resample(h: Any, x: Array, *options: Any) -> Array:
     return _run(h, x, fill, windows, axis, mode)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-@autodiff.with_casts
+@compiled(3, 4, 5)
 def _run(h: Array, x: Array, fill: Array | None, windows: Axis, axis: int, mode: str) -> Array:
     dtype, given = _result_type(h, x), max(h.dtype, x.dtype, key=dtypes.kind)
     precision = dtypes.precision_for(dtypes.precision(None, unset="highest"), given, dtype)
-    options = Compute.parse(1, precision, None, "auto", None, True, False)
+    options = Compute.parse(1, precision, None, "auto", None, True)
 
     def compute(x: Array, kernel: Array, *fill: Array) -> Array:
         x = x.astype(dtype)

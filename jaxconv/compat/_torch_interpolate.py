@@ -1,21 +1,20 @@
 """`torch.nn.functional.interpolate`."""
 
-import functools
 import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxconv._ops.names import Operand
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import each_axis, per_axis
+from jaxconv._ops.programs import compiled
 from jaxconv._ops.resample import adaptive, band
 from jaxconv._ops.resample.steps import resample
-from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
 from jaxconv.compat._torch_options import Ints, check_ndim, spatial_size
@@ -25,7 +24,7 @@ _RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2, "lanczos": 2
 
 
 def interpolate(
-    input: Array,
+    input: Operand,
     size: Ints | None = None,
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
@@ -111,8 +110,7 @@ class _Interpolation(NamedTuple):
         return self.mode in _RANKS and (self.mode != "bicubic" or self.antialias)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-@autodiff.with_casts
+@compiled(0, 1, 2)
 def _interpolate(out: Shape, factors: Any, method: _Interpolation, x: Array) -> Array:
     real = np.float64 if x.dtype == np.float64 else np.float32
     axes = enumerate(zip(x.shape[2:], out, factors or [None] * len(out)), 2)

@@ -1,14 +1,17 @@
 """PyTorch's arguments, checked."""
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from jax import Array
-
+from jaxconv._ops.names import Operand
 from jaxconv._ops.options import per_axis
 from jaxconv._spec.sizes import Shape, is_symbolic
 
 Ints = int | Sequence[int]
+Rest = ParamSpec("Rest")
+Result = TypeVar("Result")
 
 
 def ints(name: str, value: Any, rank: int, least: int) -> Shape:
@@ -25,12 +28,12 @@ def window_options(rank: int, stride: Ints, padding: Ints, dilation: Ints) -> di
     }
 
 
-def check_ndim(name: str, a: Array, *allowed: int) -> None:
+def check_ndim(name: str, a: Operand, *allowed: int) -> None:
     if a.ndim not in allowed:
         raise ValueError(f"{name} must have {' or '.join(map(str, allowed))} axes, got {a.shape}.")
 
 
-def spatial_size(input: Array, rank: int) -> Shape:
+def spatial_size(input: Operand, rank: int) -> Shape:
     size = input.shape[-rank:]
     if any(map(is_symbolic, size)):
         raise TypeError(f"only batch and channel axes may be symbolic, got {input.shape}.")
@@ -39,7 +42,17 @@ def spatial_size(input: Array, rank: int) -> Shape:
     return size
 
 
-def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`torch.nn.functional.{name}`. {function.__doc__}"
-    return function
+def by_rank(f: Callable[Concatenate[int, Rest], Result]) -> list[Callable[Rest, Result]]:
+    """From `conv(rank, ...)`, the functions `conv1d`, `conv2d` and `conv3d`."""
+
+    def in_rank(rank: int) -> Callable[Rest, Result]:
+        def function(*args: Rest.args, **kwargs: Rest.kwargs) -> Result:
+            return f(rank, *args, **kwargs)
+
+        function.__name__ = function.__qualname__ = name = f"{f.__name__.lstrip('_')}{rank}d"
+        function.__doc__ = f"`torch.nn.functional.{name}`. {f.__doc__}"
+        function.__module__ = "jaxconv.compat.torch"
+        vars(function)["__signature__"] = inspect.signature(functools.partial(f, rank))
+        return function
+
+    return [in_rank(rank) for rank in (1, 2, 3)]

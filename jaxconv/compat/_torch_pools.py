@@ -1,11 +1,12 @@
 """The pools of `torch.nn.functional`: fixed, adaptive, and the inverse of a max pool."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
 
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import Operand
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Window, each_axis, integer, sizes
 from jaxconv._ops.pool.functions import indices, maximum, mean
@@ -15,18 +16,11 @@ from jaxconv._ops.resample import adaptive
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import INDEX_LIMIT, Shape, ceil_div
-from jaxconv.compat._torch_options import (
-    Ints,
-    check_ndim,
-    ints,
-    named,
-    spatial_size,
-    window_options,
-)
+from jaxconv.compat._torch_options import Ints, check_ndim, ints, spatial_size, window_options
 
 
 def _windows(
-    input: Array, rank: int, kernel_size: Ints, stride: Any, padding: Ints, dilation: Ints
+    input: Operand, rank: int, kernel_size: Ints, stride: Any, padding: Ints, dilation: Ints
 ) -> Geometry:
     check_ndim("input", input, rank + 1, rank + 2)
     kernel = ints("kernel_size", kernel_size, rank, 1)
@@ -45,57 +39,55 @@ def _with_partial_window(a: Axis) -> Axis:
     return a.fitted(count) if count > max(a.out, 0) else a
 
 
-def _max_pool(rank: int) -> Callable[..., Any]:
-    def function(
-        input: Array,
-        kernel_size: Ints,
-        stride: Ints | None = None,
-        padding: Ints = 0,
-        dilation: Ints = 1,
-        ceil_mode: bool = False,
-        return_indices: bool = False,
-    ) -> Array | tuple[Array, Array]:
-        """A tie goes to the first maximum. Indices are int32."""
-        input = as_array("input", input)
-        g = _windows(input, rank, kernel_size, stride, padding, dilation)
-        g = g.map(_with_partial_window) if ceil_mode else g
-        operands = Pool(g.check()), Layout(True, rank), input
-        return (maximum(*operands), indices(*operands)) if return_indices else maximum(*operands)
-
-    return named(function, f"max_pool{rank}d")
-
-
-def _avg_pool(rank: int) -> Callable[..., Array]:
-    def function(
-        input: Array,
-        kernel_size: Ints,
-        stride: Ints | None = None,
-        padding: Ints = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-    ) -> Array:
-        """The mean of integers is float32."""
-        input = as_array("input", input)
-        floor = _windows(input, rank, kernel_size, stride, padding, 1)
-        g = (floor.map(_with_partial_window) if ceil_mode else floor).check()
-        pool = Pool(g, counted=g)
-        if divisor_override is not None:
-            if integer("divisor_override", divisor_override, 1 - INDEX_LIMIT) == 0:
-                raise ValueError("divisor_override must not be 0. For a plain sum, pass 1.")
-            pool = Pool(g, int(divisor_override))
-        elif count_include_pad:  # The padding counts, but not the overhang of a partial window.
-            padded = (
-                a.replace(size=f.padded, low=0, high=a.high - f.high)
-                for a, f in zip(g.axes, floor.axes)
-            )
-            pool = Pool(g, counted=Geometry(tuple(padded)))
-        return mean(pool, Layout(True, rank), input)
-
-    return named(function, f"avg_pool{rank}d")
+def max_pool(
+    rank: int,
+    /,
+    input: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """A tie goes to the first maximum. Indices are int32."""
+    input = as_array("input", input)
+    g = _windows(input, rank, kernel_size, stride, padding, dilation)
+    g = g.map(_with_partial_window) if ceil_mode else g
+    operands = Pool(g.check()), Layout(True, rank), input
+    return (maximum(*operands), indices(*operands)) if return_indices else maximum(*operands)
 
 
-def _adaptive_size(input: Array, rank: int, output_size: Any) -> Shape:
+def avg_pool(
+    rank: int,
+    /,
+    input: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    """The mean of integers is float32."""
+    input = as_array("input", input)
+    floor = _windows(input, rank, kernel_size, stride, padding, 1)
+    g = (floor.map(_with_partial_window) if ceil_mode else floor).check()
+    pool = Pool(g, counted=g)
+    if divisor_override is not None:
+        if integer("divisor_override", divisor_override, 1 - INDEX_LIMIT) == 0:
+            raise ValueError("divisor_override must not be 0. For a plain sum, pass 1.")
+        pool = Pool(g, int(divisor_override))
+    elif count_include_pad:  # The padding counts, but not the overhang of a partial window.
+        padded = (
+            a.replace(size=f.padded, low=0, high=a.high - f.high)
+            for a, f in zip(g.axes, floor.axes)
+        )
+        pool = Pool(g, counted=Geometry(tuple(padded)))
+    return mean(pool, Layout(True, rank), input)
+
+
+def _adaptive_size(input: Operand, rank: int, output_size: Any) -> Shape:
     """`None` keeps the size of an axis."""
     check_ndim("input", input, rank + 1, rank + 2)
     size = spatial_size(input, rank)
@@ -103,56 +95,44 @@ def _adaptive_size(input: Array, rank: int, output_size: Any) -> Shape:
     return tuple(n if m is None else integer("output_size", m, 0) for n, m in zip(size, given))
 
 
-def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
-    def function(input: Array, output_size: Any, return_indices: bool = False) -> Any:
-        """A tie goes to the first maximum. Indices are int32."""
-        input = as_array("input", input)
-        out = _adaptive_size(input, rank, output_size)
-        return adaptive.maximum(out, bool(return_indices), input)
-
-    return named(function, f"adaptive_max_pool{rank}d")
-
-
-def _adaptive_avg_pool(rank: int) -> Callable[..., Array]:
-    def function(input: Array, output_size: Any) -> Array:
-        """The mean of integers is float32."""
-        input = as_array("input", input)
-        return adaptive.mean(_adaptive_size(input, rank, output_size), input)
-
-    return named(function, f"adaptive_avg_pool{rank}d")
+def adaptive_max_pool(
+    rank: int, /, input: Operand, output_size: Any, return_indices: bool = False
+) -> Any:
+    """A tie goes to the first maximum. Indices are int32."""
+    input = as_array("input", input)
+    out = _adaptive_size(input, rank, output_size)
+    return adaptive.maximum(out, bool(return_indices), input)
 
 
-def _max_unpool(rank: int) -> Callable[..., Array]:
-    def function(
-        input: Array,
-        indices: Array,
-        kernel_size: Ints,
-        stride: Ints | None = None,
-        padding: Ints = 0,
-        output_size: Sequence[int] | None = None,
-    ) -> Array:
-        """Of the values that share an index, the last is kept, and it alone has a gradient."""
-        input = as_array("input", input)
-        check_ndim("input", input, rank + 1, rank + 2)
-        kernel = ints("kernel_size", kernel_size, rank, 1)
-        window = window_options(rank, kernel if stride is None else stride, padding, 1)
-        axes = zip(spatial_size(input, rank), window["stride"], kernel, window["padding"])
-        size = tuple((n - 1) * s + k - 2 * p for n, s, k, p in axes)
-        if output_size is not None:
-            given = output_size[2:] if len(output_size) == rank + 2 else output_size
-            size, default = sizes("output_size", given, rank, 0), size
-            if any(abs(m - n) >= s for m, n, s in zip(size, default, window["stride"])):
-                raise ValueError(
-                    f"output_size must differ from {default} by less than the stride "
-                    f"{window['stride']}, got {size}."
-                )
-        return unpool(input, as_array("indices", indices), size)
-
-    return named(function, f"max_unpool{rank}d")
+def adaptive_avg_pool(rank: int, /, input: Operand, output_size: Any) -> Array:
+    """The mean of integers is float32."""
+    input = as_array("input", input)
+    return adaptive.mean(_adaptive_size(input, rank, output_size), input)
 
 
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(_adaptive_max_pool, (1, 2, 3))
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
-max_unpool1d, max_unpool2d, max_unpool3d = map(_max_unpool, (1, 2, 3))
-max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
-avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
+def max_unpool(
+    rank: int,
+    /,
+    input: Operand,
+    indices: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Array:
+    """Of the values that share an index, the last is kept, and it alone has a gradient."""
+    input = as_array("input", input)
+    check_ndim("input", input, rank + 1, rank + 2)
+    kernel = ints("kernel_size", kernel_size, rank, 1)
+    window = window_options(rank, kernel if stride is None else stride, padding, 1)
+    axes = zip(spatial_size(input, rank), window["stride"], kernel, window["padding"])
+    size = tuple((n - 1) * s + k - 2 * p for n, s, k, p in axes)
+    if output_size is not None:
+        given = output_size[2:] if len(output_size) == rank + 2 else output_size
+        size, default = sizes("output_size", given, rank, 0), size
+        if any(abs(m - n) >= s for m, n, s in zip(size, default, window["stride"])):
+            raise ValueError(
+                f"output_size must differ from {default} by less than the stride "
+                f"{window['stride']}, got {size}."
+            )
+    return unpool(input, as_array("indices", indices), size)

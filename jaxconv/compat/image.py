@@ -1,6 +1,5 @@
 """`jax.image.resize`, at a cost that grows with the pixels and not with the square of a side."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -12,9 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import integer
+from jaxconv._ops.programs import compiled
 from jaxconv._ops.resample import band
 from jaxconv._ops.resample.steps import resample
-from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape, is_symbolic
 
@@ -47,8 +46,7 @@ def resize(
     return _resize(shape, method, bool(antialias), image)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-@autodiff.with_casts
+@compiled(0, 1, 2)
 def _resize(shape: Shape, method: ResizeMethod, antialias: bool, image: Array) -> Array:
     sizes = {axis: pair for axis, pair in enumerate(zip(image.shape, shape)) if pair[0] != pair[1]}
     if any(is_symbolic(n) or n == 0 for pair in sizes.values() for n in pair):

@@ -6,8 +6,8 @@
 (2, 4, 5, 5)
 
 Arguments, defaults and results are lax's, and so is support for every transformation, forward mode
-included. `algorithm`, `workspace` and `exact` are those of `jaxconv.conv`. Under `jax.export`, a
-call with symbolic lengths or channels goes to lax.
+included. Where a function takes `algorithm`, `workspace` and `exact`, they are those of
+`jaxconv.conv`. Under `jax.export`, a call with symbolic lengths or channels goes to lax.
 """
 
 import math
@@ -20,6 +20,8 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._ops.arguments import Planning
+from jaxconv._ops.general.parameters import general, listed, parse_numbers, parse_windows, spatial
+from jaxconv._ops.names import Algorithm, Operand
 from jaxconv._ops.operands import converted
 from jaxconv._ops.options import choice, padding_pairs, per_axis
 from jaxconv._ops.patches import im2col
@@ -27,8 +29,6 @@ from jaxconv._spec import dtypes
 from jaxconv._spec.axis import mirrored_padding, spans
 from jaxconv._spec.geometry import channels_last_numbers
 from jaxconv._spec.sizes import is_symbolic
-from jaxconv.compat._general import general, parse_numbers, spatial
-from jaxconv.compat._windows import Windows, listed
 
 __all__ = [
     "conv",
@@ -44,8 +44,8 @@ _Numbers = jax.lax.ConvGeneralDilatedDimensionNumbers
 
 
 def conv_general_dilated(
-    lhs: Array,
-    rhs: Array,
+    lhs: Operand,
+    rhs: Operand,
     window_strides: Sequence[int],
     padding: _Padding,
     lhs_dilation: Sequence[int] | None = None,
@@ -57,7 +57,7 @@ def conv_general_dilated(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None = None,
     *,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
 ) -> Array:
@@ -69,34 +69,26 @@ def conv_general_dilated(
 
 
 def conv(
-    lhs: Array,
-    rhs: Array,
+    lhs: Operand,
+    rhs: Operand,
     window_strides: Sequence[int],
     padding: str,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
 ) -> Array:
     """`jax.lax.conv`, which is channels first."""
-    window = (window_strides, padding, None, None)
-    return conv_with_general_padding(
-        lhs,
-        rhs,
-        *window,
-        precision,
-        preferred_element_type,
-        algorithm=algorithm,
-        workspace=workspace,
-        exact=exact,
-    )
+    window = (window_strides, padding, None, None, None)
+    types = (precision, preferred_element_type, None)
+    return general(lhs, rhs, *window, 1, 1, *types, Planning.parse(algorithm, workspace, exact))
 
 
 def conv_with_general_padding(
-    lhs: Array,
-    rhs: Array,
+    lhs: Operand,
+    rhs: Operand,
     window_strides: Sequence[int],
     padding: _Padding,
     lhs_dilation: Sequence[int] | None,
@@ -104,27 +96,19 @@ def conv_with_general_padding(
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
 ) -> Array:
     """`jax.lax.conv_with_general_padding`, which is channels first."""
-    window = (window_strides, padding, lhs_dilation, rhs_dilation)
-    return conv_general_dilated(
-        lhs,
-        rhs,
-        *window,
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        algorithm=algorithm,
-        workspace=workspace,
-        exact=exact,
-    )
+    window = (window_strides, padding, lhs_dilation, rhs_dilation, None)
+    types = (precision, preferred_element_type, None)
+    return general(lhs, rhs, *window, 1, 1, *types, Planning.parse(algorithm, workspace, exact))
 
 
 def conv_transpose(
-    lhs: Array,
-    rhs: Array,
+    lhs: Operand,
+    rhs: Operand,
     strides: Sequence[int],
     padding: _Padding,
     rhs_dilation: Sequence[int] | None = None,
@@ -134,7 +118,7 @@ def conv_transpose(
     preferred_element_type: DTypeLike | None = None,
     use_consistent_padding: bool = False,
     *,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
 ) -> Array:
@@ -173,16 +157,8 @@ def conv_general_dilated_patches(
     dimension_numbers: _Numbers = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    *,
-    algorithm: str = "auto",
-    workspace: int | None = None,
-    exact: bool = True,
 ) -> Array:
-    """`jax.lax.conv_general_dilated_patches`, as an exact copy.
-
-    Nothing is multiplied, so `precision`, `algorithm`, `workspace` and `exact` have no effect.
-    """
-    Planning.parse(algorithm, workspace, exact)
+    """`jax.lax.conv_general_dilated_patches`, as an exact copy at any `precision`."""
     x, stored = converted("lhs", lhs), per_axis("filter_shape", filter_shape, len(filter_shape), 1)
     numbers = parse_numbers(x.shape, (1, 1, *stored), dimension_numbers)
     if any(is_symbolic(x.shape[axis]) for axis in numbers.lhs_spec[2:]):
@@ -194,8 +170,8 @@ def conv_general_dilated_patches(
     places = [sorted(numbers.rhs_spec[2:]).index(axis) for axis in numbers.rhs_spec[2:]]
     kernel = tuple(stored[i] for i in places)
     x = x.transpose(numbers.lhs_spec)
-    w = Windows.parse(x.shape[2:], kernel, window_strides, padding, lhs_dilation, rhs_dilation)
-    shape = (x.shape[0], x.shape[1] * math.prod(kernel), *w.out(x.shape[2:], kernel))
+    g = parse_windows(x.shape[2:], kernel, window_strides, padding, lhs_dilation, rhs_dilation)
+    shape = (x.shape[0], x.shape[1] * math.prod(kernel), *(max(n, 0) for n in g.out))
     dtype = dtypes.result_type("preferred_element_type", preferred_element_type, x.dtype)
     if dtypes.kind(dtype) < dtypes.kind(x.dtype):
         raise TypeError(f"preferred_element_type={dtype} cannot hold patches of {x.dtype}.")
@@ -204,17 +180,16 @@ def conv_general_dilated_patches(
     elif 0 in shape:
         patches = jnp.zeros(shape, dtype)
     else:
-        gaps = [(0, 0, d - 1) for d in (1, 1, *w.lhs_dilation)]
+        gaps = [(0, 0, d - 1) for d in (1, 1, *g.inflation)]
         patches = im2col(
-            jax.lax.pad(x, jnp.zeros((), x.dtype), gaps) if w.inflates else x,
+            jax.lax.pad(x, jnp.zeros((), x.dtype), gaps) if g.inflated else x,
             kernel,
-            stride=w.stride,
-            padding=w.padding,
-            dilation=w.rhs_dilation,
+            stride=g.stride,
+            padding=g.padding,
+            dilation=g.dilation,
             layout="channels_first",
             flatten=False,
             dtype=dtype,
-            custom_vjp=False,
         )
         taps = range(2, 2 + len(kernel))
         patches = jnp.moveaxis(patches, taps, [taps[i] for i in places]).reshape(shape)
@@ -231,21 +206,12 @@ def conv_general_dilated_local(
     rhs_dilation: Sequence[int] | None = None,
     dimension_numbers: _Numbers = None,
     precision: PrecisionLike = None,
-    *,
-    algorithm: str = "auto",
-    workspace: int | None = None,
-    exact: bool = True,
 ) -> Array:
-    """`jax.lax.conv_general_dilated_local`: patches, then one matrix product per position.
-
-    As in lax, all patches are held at once, so `algorithm`, `workspace` and `exact` have no effect.
-    """
+    """`jax.lax.conv_general_dilated_local`: patches, then one matrix product per position."""
     lhs, rhs = converted("lhs", lhs), converted("rhs", rhs)
     numbers = parse_numbers(lhs.shape, rhs.shape, dimension_numbers)
     window = (window_strides, padding, lhs_dilation, rhs_dilation, numbers)
-    patches = conv_general_dilated_patches(
-        lhs, filter_shape, *window, algorithm=algorithm, workspace=workspace, exact=exact
-    )
+    patches = conv_general_dilated_patches(lhs, filter_shape, *window)
     patches, weights = patches.transpose(numbers.out_spec), rhs.transpose(numbers.rhs_spec)
     if patches.shape[1:] != weights.shape[1:]:
         raise TypeError(

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxconv._ops.names import Values
 from jaxconv._ops.options import each_axis
 from jaxconv.compat._ndimage import filters, gaussian, linear
 from jaxconv.compat._ndimage.arguments import (
@@ -44,8 +45,8 @@ __all__ = [
 @drop_in("ndimage")
 @checked_by_scipy
 def correlate(
-    input: ArrayLike,
-    weights: ArrayLike,
+    input: Values,
+    weights: Values,
     output: Any = None,
     mode: str = "reflect",
     cval: ArrayLike = 0.0,
@@ -68,8 +69,8 @@ def correlate(
 @drop_in("ndimage")
 @checked_by_scipy
 def convolve(
-    input: ArrayLike,
-    weights: ArrayLike,
+    input: Values,
+    weights: Values,
     output: Any = None,
     mode: str = "reflect",
     cval: ArrayLike = 0.0,
@@ -85,8 +86,8 @@ def convolve(
 @drop_in("ndimage")
 @checked_by_scipy
 def correlate1d(
-    input: ArrayLike,
-    weights: ArrayLike,
+    input: Values,
+    weights: Values,
     axis: int = -1,
     output: Any = None,
     mode: str = "reflect",
@@ -101,8 +102,8 @@ def correlate1d(
 @drop_in("ndimage")
 @checked_by_scipy
 def convolve1d(
-    input: ArrayLike,
-    weights: ArrayLike,
+    input: Values,
+    weights: Values,
     axis: int = -1,
     output: Any = None,
     mode: str = "reflect",
@@ -117,7 +118,7 @@ def convolve1d(
 @drop_in("ndimage")
 @checked_by_scipy
 def gaussian_filter1d(
-    input: ArrayLike,
+    input: Values,
     sigma: ArrayLike,
     axis: int = -1,
     order: int = 0,
@@ -136,7 +137,7 @@ def gaussian_filter1d(
 @drop_in("ndimage")
 @checked_by_scipy
 def gaussian_filter(
-    input: ArrayLike,
+    input: Values,
     sigma: Any,
     order: Any = 0,
     output: Any = None,
@@ -168,7 +169,7 @@ def gaussian_filter(
 @drop_in("ndimage")
 @checked_by_scipy
 def sobel(
-    input: ArrayLike,
+    input: Values,
     axis: int = -1,
     output: Any = None,
     mode: Any = "reflect",
@@ -184,7 +185,7 @@ def sobel(
 @drop_in("ndimage")
 @checked_by_scipy
 def laplace(
-    input: ArrayLike,
+    input: Values,
     output: Any = None,
     mode: Any = "reflect",
     cval: ArrayLike = 0.0,
@@ -200,7 +201,7 @@ def laplace(
 @drop_in("ndimage")
 @checked_by_scipy
 def uniform_filter(
-    input: ArrayLike,
+    input: Values,
     size: Any = 3,
     output: Any = None,
     mode: Any = "reflect",
@@ -220,9 +221,9 @@ def uniform_filter(
 @drop_in("ndimage")
 @checked_by_scipy
 def maximum_filter(
-    input: ArrayLike,
+    input: Values,
     size: Any = None,
-    footprint: ArrayLike | None = None,
+    footprint: Values | None = None,
     output: Any = None,
     mode: Any = "reflect",
     cval: ArrayLike = 0.0,
@@ -238,9 +239,9 @@ def maximum_filter(
 @drop_in("ndimage")
 @checked_by_scipy
 def minimum_filter(
-    input: ArrayLike,
+    input: Values,
     size: Any = None,
-    footprint: ArrayLike | None = None,
+    footprint: Values | None = None,
     output: Any = None,
     mode: Any = "reflect",
     cval: ArrayLike = 0.0,
@@ -256,9 +257,9 @@ def minimum_filter(
 @drop_in("ndimage")
 @checked_by_scipy
 def median_filter(
-    input: ArrayLike,
+    input: Values,
     size: Any = None,
-    footprint: ArrayLike | None = None,
+    footprint: Values | None = None,
     output: Any = None,
     mode: str = "reflect",
     cval: ArrayLike = 0.0,

@@ -21,8 +21,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from jaxconv._arrays import workarounds
 from jaxconv._ops.arguments import Compute, fill_for, forward_problem
 from jaxconv._ops.conv import run_pass
+from jaxconv._ops.names import Values
 from jaxconv._ops.operands import converted
-from jaxconv._primitive import autodiff
+from jaxconv._ops.programs import compiled
 from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
@@ -46,8 +47,8 @@ _BOUNDARIES |= {"pad": "zeros", "circular": "circular", "symmetric": "symmetric"
 
 @drop_in("signal")
 def convolve(
-    in1: ArrayLike,
-    in2: ArrayLike,
+    in1: Values,
+    in2: Values,
     mode: str = "full",
     method: str = "auto",
     precision: PrecisionLike = None,
@@ -68,8 +69,8 @@ def convolve(
 
 @drop_in("signal")
 def correlate(
-    in1: ArrayLike,
-    in2: ArrayLike,
+    in1: Values,
+    in2: Values,
     mode: str = "full",
     method: str = "auto",
     precision: PrecisionLike = None,
@@ -80,8 +81,8 @@ def correlate(
 
 @drop_in("signal")
 def convolve2d(
-    in1: ArrayLike,
-    in2: ArrayLike,
+    in1: Values,
+    in2: Values,
     mode: str = "full",
     boundary: str = "fill",
     fillvalue: ArrayLike = 0,
@@ -101,8 +102,8 @@ def convolve2d(
 
 @drop_in("signal")
 def correlate2d(
-    in1: ArrayLike,
-    in2: ArrayLike,
+    in1: Values,
+    in2: Values,
     mode: str = "full",
     boundary: str = "fill",
     fillvalue: ArrayLike = 0,
@@ -118,7 +119,7 @@ def correlate2d(
 
 
 @drop_in("signal")
-def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
+def fftconvolve(in1: Values, in2: Values, mode: str = "full", axes: Any = None) -> Array:
     """`scipy.signal.fftconvolve`. The other axes broadcast, and the result is at least float32.
 
     >>> import jax.numpy as jnp
@@ -145,7 +146,7 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = 
 
 
 @drop_in("signal")
-def oaconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
+def oaconvolve(in1: Values, in2: Values, mode: str = "full", axes: Any = None) -> Array:
     """`scipy.signal.oaconvolve`. It is `fftconvolve`, which cuts a long input into blocks too."""
     return fftconvolve(converted("in1", in1), in2, mode, axes)
 
@@ -220,8 +221,7 @@ def _filter_2d(in1: Any, in2: Any, call: _Filtering, boundary: Any, fillvalue: A
     return y.conj() if call.correlates and b.size > a.size and jnp.iscomplexobj(y) else y
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-@autodiff.with_casts
+@compiled(2, 3)
 def _filter_along(a: Array, b: Array, call: _Filtering, axes: Shape) -> Array:
     """`_filter` of floats along `axes`, under a `vmap` for each other axis."""
     if axes:
@@ -246,8 +246,7 @@ def _mapped(f: Any, axis: int, *arrays: Array) -> Array:
     return jax.vmap(f, dims, axis, axis_size=1 if axis not in dims else None)(*given)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-@autodiff.with_casts
+@compiled(2)
 def _filter(a: Array, b: Array, call: _Filtering, fill: Array | None = None) -> Array:
     dtype = dtypes.promoted(a.dtype, b.dtype)
     a, b = a.astype(dtype), b.astype(dtype)
@@ -264,7 +263,7 @@ def _filter(a: Array, b: Array, call: _Filtering, fill: Array | None = None) -> 
         a = workarounds.pad(gathered(a, range(a.ndim)), fill, [(*pair, 0) for pair in padding])
         padding = [(0, 0)] * a.ndim
     x, kernel = a[..., None], jnp.flip(b)[..., None, None]
-    compute = Compute.parse(1, call.precision, None, algorithm, None, True, False)
+    compute = Compute.parse(1, call.precision, None, algorithm, None, True)
     p, axes = forward_problem(
         x, kernel, (1, padding, 1, call.padding_mode), "channels_last", compute
     )

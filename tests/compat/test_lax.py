@@ -55,13 +55,10 @@ def test_signatures(name):
         found = inspect.signature(getattr(module, name)).parameters.values()
         return [(p.name, p.kind, p.default) for p in found]
 
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    assert parameters(ours) == [
-        *parameters(lax),
-        ("algorithm", keyword, "auto"),
-        ("workspace", keyword, None),
-        ("exact", keyword, True),
-    ]
+    defaults = {"algorithm": "auto", "workspace": None, "exact": True}
+    options = [(key, inspect.Parameter.KEYWORD_ONLY, value) for key, value in defaults.items()]
+    is_planned = not name.endswith(("patches", "local"))
+    assert parameters(ours) == parameters(lax) + options * is_planned
 
 
 @pytest.mark.sample(3)

@@ -124,8 +124,7 @@ ERRORS = {
     "bias must have shape": P(ours.conv2d, X, W, np.ones(1)),
     "input must have 2 or 3 axes": P(ours.conv1d, X, W[0]),
     "output_padding must be below": P(ours.conv_transpose2d, X, W, output_padding=1),
-    "algorithm must be one of": P(ours.unfold, X, 2, algorithm="fast"),
-    "workspace must be from 1": P(ours.fold, X[0], (1, 5), 1, workspace=0),
+    "workspace must be from 1": P(ours.conv1d, X[0], X[0], workspace=0),
     "input has 5 windows": P(ours.fold, X[0], (4, 4), 1),
 }
 

@@ -40,7 +40,7 @@ def check(rng, form, algorithm, kernel, stride, groups, batch):
     w = reference.Windows((5, 7), kernel[:2], stride, (1, 1), ((1, 0), (1, 1)), ("zeros",) * 2)
     x, dy = random(rng, (batch, 5, 7, kernel[2] * groups)), random(rng, (batch, *w.out, kernel[3]))
     kernel = random(rng, kernel)
-    compute = Compute.parse(groups, None, None, algorithm, None, True, True)
+    compute = Compute.parse(groups, None, None, algorithm, None, True)
     p, axes = forward_problem(x, kernel, (stride, w.padding, 1, "zeros"), "channels_last", compute)
     # The outer `jit` would hide a change of platform.
     f = functools.partial(run_pass.__wrapped__, p.replace(kernel_form=form), axes)

@@ -51,7 +51,7 @@ def test_values_and_gradients(algorithm, rank, seed):
     rng = np.random.default_rng([seed, rank, *algorithm.encode()])
     case, x, kernel, dy = draw(rng, rank, algorithm, "float32")
     groups = case.options["groups"]
-    conv = functools.partial(jaxconv.conv, **case.options, custom_vjp=pick(rng, [True, False]))
+    conv = functools.partial(jaxconv.conv, **case.options)
     actual = with_gradients(conv)(case.image(x), case.kernel(kernel), case.image(dy))
     assert_close(actual, case.passes(reference.passes(x, kernel, dy, case.windows, groups)))
     by_lax = functools.partial(reference.lax_conv_on, w=case.windows, groups=groups)

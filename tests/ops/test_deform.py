@@ -58,17 +58,15 @@ def problem(rng, rank, groups=2, offset_groups=3, dtype="float32", batch=2):
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
-    ("rank", "groups", "offset_groups", "workspace", "custom_vjp"),
-    [(1, 1, 2, 1000, True), (2, 2, 3, 2000, True), (2, 2, 1, 4000, False), (3, 1, 1, None, True)],
+    ("rank", "groups", "offset_groups", "workspace"),
+    [(1, 1, 2, 1000), (2, 2, 3, 2000), (2, 2, 1, 4000), (3, 1, 1, None)],
 )
-def test_values_and_finite_differences(
-    rng, x64, strict, rank, groups, offset_groups, workspace, custom_vjp
-):
+def test_values_and_finite_differences(rng, x64, strict, rank, groups, offset_groups, workspace):
     operands, f = problem(rng, rank, groups, offset_groups, "float64")
     loop = functools.partial(by_loop, w=WINDOWS[rank], groups=groups)
     expected = loop(*operands)
     dy = random(rng, expected.shape, "float64")
-    f = functools.partial(f, workspace=workspace, custom_vjp=custom_vjp)
+    f = functools.partial(f, workspace=workspace)
     y, *grads = with_gradients(f)(*operands, dy)
     assert_close(y, expected, dtype="float64")
     for i, grad in enumerate(grads):

@@ -49,11 +49,10 @@ def test_transposed_padding_0_is_valid(rng):
     np.testing.assert_array_equal(x, conv_transpose(y, kernel, stride=4, padding="VALID"))
 
 
-@pytest.mark.parametrize("custom_vjp", [True, False])
-def test_bfloat16_gradients_of_a_float32_result(rng, custom_vjp):
+def test_bfloat16_gradients_of_a_float32_result(rng):
     x, kernel = random(rng, (1, 8, 4), "bfloat16"), random(rng, (3, 4, 5), "bfloat16")
     dy = random(rng, (1, 6, 5))
-    f = functools.partial(conv, preferred_element_type="float32", custom_vjp=custom_vjp)
+    f = functools.partial(conv, preferred_element_type="float32")
     actual = with_gradients(f)(x, kernel, dy)
     expected = reference.passes(x, kernel, dy, windows((8,), (3,), ((0, 0),)))
     assert_close(actual, expected, dtype=["float32", "bfloat16", "bfloat16"])

@@ -248,10 +248,6 @@ CLIFFS = {
         jax.vmap(P(jaxconv.deform_conv, padding=1), (0, None, 0)),
         *[(80, 56, 56, 64), (3, 3, 64, 64), (80, 56, 56, 18)],
     ),
-    "deformable under vmap, no custom rule": (
-        jax.vmap(P(jaxconv.deform_conv, padding=1, custom_vjp=False), (0, None, 0)),
-        *[(80, 56, 56, 64), (3, 3, 64, 64), (80, 56, 56, 18)],
-    ),
 }
 
 

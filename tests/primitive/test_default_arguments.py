@@ -133,9 +133,8 @@ def test_grad_of_vmap_builds_one_kernel_gradient():
 
 
 @pytest.mark.sample(2)
-@pytest.mark.parametrize("custom_vjp", [True, False])
 @pytest.mark.parametrize("name", ["conv", "conv_transpose", "conv_kernel_grad", "im2col", "col2im"])
-def test_grad_runs_the_custom_rules(rng, monkeypatch, name, custom_vjp):
+def test_grad_runs_the_custom_rules(rng, monkeypatch, name):
     """A rule that is made to double its result doubles the gradient."""
     op, options, shapes = {
         "conv": (Op.FORWARD, {}, [(7, 2), (3, 2, 4)]),
@@ -148,7 +147,7 @@ def test_grad_runs_the_custom_rules(rng, monkeypatch, name, custom_vjp):
 
     def gradients():
         jax.clear_caches()
-        f = P(getattr(jaxconv, name), **options, **({} if custom_vjp else {"custom_vjp": False}))
+        f = P(getattr(jaxconv, name), **options)
         return jax.jit(jax.grad(lambda a: jnp.sin(f(*a)).sum()))(operands)
 
     plain, function = gradients(), vjp_rules.WITH_CUSTOM_VJP[op]
@@ -157,16 +156,15 @@ def test_grad_runs_the_custom_rules(rng, monkeypatch, name, custom_vjp):
     monkeypatch.setattr(function, "bwd", lambda *a: tuple(2 * g for g in rule(*a)))
     doubled = gradients()
     jax.clear_caches()
-    assert_close(doubled, [(1 + custom_vjp) * g for g in plain])
+    assert_close(doubled, [2 * g for g in plain])
 
 
-@pytest.mark.parametrize("custom_vjp", [True, False])
-def test_grad_runs_the_custom_rule_of_deform_conv(monkeypatch, custom_vjp):
+def test_grad_runs_the_custom_rule_of_deform_conv(monkeypatch):
     rule, calls = sampling._gradients, []
     monkeypatch.setattr(sampling, "_gradients", lambda *a: calls.append(1) or rule(*a))
-    step = with_gradients(P(jaxconv.deform_conv, custom_vjp=custom_vjp))
+    step = with_gradients(jaxconv.deform_conv)
     step.lower(shaped(13, 2), shaped(3, 2, 4), shaped(11, 3), shaped(11, 4))
-    assert len(calls) == custom_vjp
+    assert len(calls) == 1
 
 
 @pytest.mark.sweep

@@ -67,31 +67,29 @@ FORWARD = {
 }
 
 
-def compare(rng, transform, algorithm, custom_vjp):
-    ours, theirs, shapes = layer(algorithm, custom_vjp=custom_vjp, workspace=2000)
+def compare(rng, transform, algorithm):
+    ours, theirs, shapes = layer(algorithm, workspace=2000)
     x, w = random(rng, shapes[0], "float64"), random(rng, shapes[1], "float64") / 3
     assert_close(jax.jit(transform(ours))(x, w), jax.jit(transform(theirs))(x, w), 1e-10)
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("custom_vjp", [True, False])
 @pytest.mark.parametrize("name", REVERSE)
-def test_reverse_mode(rng, x64, name, custom_vjp):
-    compare(rng, REVERSE[name], "reshape" if name == "third order" else "im2col", custom_vjp)
+def test_reverse_mode(rng, x64, name):
+    compare(rng, REVERSE[name], "reshape" if name == "third order" else "im2col")
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("custom_vjp", [True, False])
 @pytest.mark.parametrize("name", FORWARD)
-def test_forward_mode(rng, x64, name, custom_vjp):
-    compare(rng, FORWARD[name], "im2col", custom_vjp)
+def test_forward_mode(rng, x64, name):
+    compare(rng, FORWARD[name], "im2col")
 
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("algorithm", LOWERINGS)
 def test_every_lowering_under_vmap_and_grad(rng, x64, algorithm):
     assert algorithm in LAYERS
-    compare(rng, lambda f: over(grads(jax.checkpoint(f)), 0, 0), algorithm, True)
+    compare(rng, lambda f: over(grads(jax.checkpoint(f)), 0, 0), algorithm)
 
 
 @pytest.mark.sample(2)
@@ -114,15 +112,14 @@ def test_patches(rng, x64, name):
     assert_close(jax.jit(transform(ours))(x, w), jax.jit(transform(theirs))(x, w), 1e-10)
 
 
-@pytest.mark.parametrize("custom_vjp", [True, False])
 @pytest.mark.parametrize("wanted", [(0,), (1,), (0, 1)])
-def test_backward_reads_and_computes_only_what_is_asked_for(wanted, custom_vjp):
+def test_backward_reads_and_computes_only_what_is_asked_for(wanted):
     operands = shaped(2, 9, 4), shaped(3, 4, 5)
 
     def backward(x, w, dy):
         def f(*some):
             arrays = dict(enumerate((x, w))) | dict(zip(wanted, some))
-            return jaxconv.conv(*arrays.values(), algorithm="im2col", custom_vjp=custom_vjp)
+            return jaxconv.conv(*arrays.values(), algorithm="im2col")
 
         return jax.vjp(f, *((x, w)[i] for i in wanted))[1](dy)
 

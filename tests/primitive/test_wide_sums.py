@@ -19,7 +19,6 @@ from jaxconv.compat import torch as compat_torch
 from tests.helpers import assert_close, cpu_mesh, on_cpu, shaped, with_gradients
 
 P = functools.partial
-either_rule = pytest.mark.parametrize("custom_vjp", [True, False])
 
 
 def half(values, *shape):
@@ -80,12 +79,11 @@ def test_across_padding(function):
 
 
 @pytest.mark.sample(2)
-@either_rule
 @pytest.mark.parametrize("workspace", [None, 1])
-def test_deformable_samples_that_meet(custom_vjp, workspace):
+def test_deformable_samples_that_meet(workspace):
     x, kernel = jnp.ones((1000, 1), "bfloat16"), jnp.ones((1, 1, 1), "bfloat16")
     to_first = -jnp.arange(1000.0)[:, None]
-    f = P(jaxconv.deform_conv, offsets=to_first, custom_vjp=custom_vjp, workspace=workspace)
+    f = P(jaxconv.deform_conv, offsets=to_first, workspace=workspace)
     _, dx, dkernel = with_gradients(f)(x, kernel, x)
     assert (dx.dtype, dkernel.dtype) == ("bfloat16", "bfloat16")
     assert (dx[0, 0], dkernel[0, 0, 0]) == (1000, 1000)
@@ -101,19 +99,17 @@ LAYERS = {
 
 
 @pytest.mark.sample(1)
-@either_rule
 @pytest.mark.parametrize("name", LAYERS)
-def test_across_lanes(name, custom_vjp):
-    f = P(LAYERS[name], custom_vjp=custom_vjp)
+def test_across_lanes(name):
+    f = LAYERS[name]
     assert_zero(with_gradients(jax.vmap(f, (0, None)))(X, KERNEL, DY)[2])
     kernels = half([4e4, 4e4], 2, 1, 1, 1)
     assert_zero(with_gradients(jax.vmap(f, (None, 0)))(X[0] / 400, kernels, DY)[1])
 
 
-@either_rule
 @pytest.mark.parametrize("name", LAYERS)
-def test_across_the_devices_of_shard_map(name, custom_vjp):
-    mesh, f = cpu_mesh({"a": 2}, AxisType.Auto), P(LAYERS[name], custom_vjp=custom_vjp)
+def test_across_the_devices_of_shard_map(name):
+    mesh, f = cpu_mesh({"a": 2}, AxisType.Auto), LAYERS[name]
     f = jax.shard_map(f, mesh=mesh, in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a"))
     assert_zero(with_gradients(f)(X, KERNEL, DY)[2])
 
@@ -141,19 +137,17 @@ def test_xla_gets_float32_unless_it_would_widen_by_itself(platform, dtype):
 
 
 @pytest.mark.sample(4)
-@either_rule
 @pytest.mark.parametrize("spec", [jax.P("a"), jax.P(None, "a")])
 @pytest.mark.parametrize("function", [jaxconv.sharded_conv, jaxconv.sharded_conv_transpose])
-def test_across_the_devices_of_sharded_conv(function, spec, custom_vjp):
-    f = P(function, mesh=cpu_mesh({"a": 2}, AxisType.Auto), spec=spec, custom_vjp=custom_vjp)
+def test_across_the_devices_of_sharded_conv(function, spec):
+    f = P(function, mesh=cpu_mesh({"a": 2}, AxisType.Auto), spec=spec)
     shape = X.shape if spec[0] else (1, 200, 1)
     assert_zero(with_gradients(f)(X.reshape(shape), KERNEL, DY.reshape(shape))[2])
 
 
-@either_rule
-def test_across_halos(custom_vjp):
+def test_across_halos():
     """Each pixel's two terms cancel, and for one pixel in four they are on different devices."""
-    options = {"padding": [(1, 0)], "padding_mode": "circular", "custom_vjp": custom_vjp}
+    options = {"padding": [(1, 0)], "padding_mode": "circular"}
     options |= {"mesh": cpu_mesh({"a": 2}, AxisType.Auto), "spec": jax.P("a")}
     kernel, y = half([400, -400], 2, 1, 1), half([200] * 8, 8, 1)
     assert_zero(jaxconv.sharded_conv_transpose(y, kernel, **options))
@@ -180,14 +174,13 @@ def test_the_gradient_of_a_bias():
     assert_zero(with_gradients(compat_torch.conv1d)(dy, KERNEL, half(0, 1), dy)[3])
 
 
-@either_rule
-def test_products_and_residuals_stay_narrow(custom_vjp):
+def test_products_and_residuals_stay_narrow():
     x, kernel = shaped(2, 9, 32, dtype="bfloat16"), shaped(3, 32, 32, dtype="bfloat16")
-    f = P(jaxconv.conv, padding="SAME", algorithm="xla", custom_vjp=custom_vjp)
+    f = P(jaxconv.conv, padding="SAME", algorithm="xla")
     text = jax.export.export(with_gradients(f), platforms=["cuda"])(x, kernel, x).mlir_module()
     passes = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert [line.count("xbf16>") for line in passes] == [3, 3, 3]
     split = P(jaxconv.sharded_conv, mesh=cpu_mesh({"a": 3}, AxisType.Auto), spec=jax.P(None, "a"))
-    for g in (f, P(split, padding="SAME", custom_vjp=custom_vjp)):
+    for g in (f, P(split, padding="SAME")):
         saved = jax.tree.leaves(jax.eval_shape(lambda *a, g=g: jax.vjp(g, *a)[1], x, kernel))
         assert {a.dtype.name for a in saved if a.size > 100} == {"bfloat16"}

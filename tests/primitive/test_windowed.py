@@ -14,10 +14,9 @@ SHAPES = [(8, 6, 7, 4), (3, 2, 4, 5), (8, 4, 6, 12), (8, 4, 6, 6), (8, 4, 6, 5)]
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("custom_vjp", [True, False])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_a_sharded_batch_is_not_gathered(rng, axis_type, custom_vjp):
-    step = with_gradients(functools.partial(deform_conv, workspace=3000, custom_vjp=custom_vjp))
+def test_a_sharded_batch_is_not_gathered(rng, axis_type):
+    step = with_gradients(functools.partial(deform_conv, workspace=3000))
     arrays, mesh = [random(rng, shape) for shape in SHAPES], cpu_mesh({"data": 4}, axis_type)
     expected = step(*arrays)
     with jax.set_mesh(mesh):
@@ -31,12 +30,9 @@ def test_a_sharded_batch_is_not_gathered(rng, axis_type, custom_vjp):
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize(
-    ("mapped", "custom_vjp"),
-    [((0,), True), ((1,), True), ((2,), False), ((0, 2, 3), False), ((0, 1, 2, 3), True)],
-)
-def test_vmap_over_any_operands(rng, mapped, custom_vjp):
-    f = functools.partial(deform_conv, custom_vjp=custom_vjp)
+@pytest.mark.parametrize("mapped", [(0,), (1,), (2,), (0, 2, 3), (0, 1, 2, 3)])
+def test_vmap_over_any_operands(rng, mapped):
+    f = deform_conv
     arrays = [random(rng, (3,) * (i in (*mapped, 4)) + shape) for i, shape in enumerate(SHAPES)]
 
     def by_loop(*operands):

@@ -13,8 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxconv._ops.arguments import Compute, forward_problem
 from jaxconv._ops.deform.sampling import Deformation
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis
 from jaxconv._ops.operands import as_array
-from jaxconv._ops.options import Padding, PaddingMode, PerAxis, integer
+from jaxconv._ops.options import integer
 from jaxconv._primitive import windowed
 from jaxconv._primitive.leading_axes import Mapped
 from jaxconv._spec import dtypes
@@ -32,14 +33,12 @@ def deform_conv(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     groups: int = 1,
     offset_groups: int | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     workspace: int | None = None,
-    exact: bool = True,
-    custom_vjp: bool = True,
 ) -> Array:
     """Deformable convolution, v1 and v2: each tap reads `x` at a shifted, fractional position.
 
@@ -61,16 +60,13 @@ def deform_conv(
         offset_groups: `G`. Each of `G` equal runs of channels has its own offsets and mask. By
             default it is read from the shape of `offsets`.
 
-    The other options are those of `conv`. There is one algorithm, so `exact` changes nothing.
-    Integer operands are converted to float32.
+    The other options are those of `conv`. Integer operands are converted to float32.
     """
     x, kernel, offsets = as_array("x", x), as_array("kernel", kernel), as_array("offsets", offsets)
     mask = None if mask is None else as_array("mask", mask)
     if dtypes.kind(jnp.result_type(dtypes.of(x), dtypes.of(kernel))) < dtypes.FLOAT:
         kernel = kernel.astype("float32")
-    compute = Compute.parse(
-        groups, precision, preferred_element_type, "auto", workspace, exact, custom_vjp
-    )
+    compute = Compute.parse(groups, precision, preferred_element_type, "auto", workspace, True)
     p, axes = forward_problem(x, kernel, (stride, padding, dilation, padding_mode), layout, compute)
     g, batch = p.geometry, axes.split("x", x.shape)[0]
     if g.rank > 3:
@@ -112,7 +108,7 @@ def _convolve(p: Problem, axes: Layout, offset_groups: int, *given: Any) -> Arra
         (windowed.Cell(p.shape("y", ()), p.dtype),),
         rows=pixels * offset_groups,
         held=max(pixels * p.channels, shift_size) * p.accumulator.itemsize,
-        vjp=layer.vjp if p.custom_vjp else None,
+        vjp=layer.vjp,
         like=p,
     )
     return axes.outward(windowed.run(f, len(batch), *operands)[0])

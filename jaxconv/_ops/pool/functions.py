@@ -1,20 +1,20 @@
 """`max_pool` and `avg_pool`, and the same pools on checked windows for `compat` and `swap`."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
-from jaxconv._ops.options import Padding, PaddingMode, PerAxis, Sizes, Window
+from jaxconv._ops.options import Window
 from jaxconv._ops.pool.stages import Pool
 from jaxconv._ops.pool.taps import lowest
-from jaxconv._primitive import autodiff, windowed
+from jaxconv._ops.programs import compiled
+from jaxconv._primitive import windowed
 from jaxconv._primitive.leading_axes import Mapped
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
@@ -29,7 +29,7 @@ def max_pool(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
 ) -> Array:
     """The maximum of each window, channel by channel.
 
@@ -64,7 +64,7 @@ def avg_pool(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     count_padding: bool = True,
 ) -> Array:
     """The mean of each window, channel by channel.
@@ -91,10 +91,11 @@ def avg_pool(
     return mean(Pool(g, g.taps) if count_padding else Pool(g, counted=g), axes, x)
 
 
-def _place(x: Any, kernel_size: Any, stride: Any, *rest: Any) -> tuple[Geometry, Layout]:
-    """`rest` is `(padding, dilation, padding_mode, layout)`."""
-    window = Window.parse(kernel_size, kernel_size if stride is None else stride, *rest[:-1])
-    axes = Layout.parse(rest[-1], window.rank)
+def _place(
+    x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, mode: Any, layout: Any
+) -> tuple[Geometry, Layout]:
+    window = Window.parse(kernel, kernel if stride is None else stride, padding, dilation, mode)
+    axes = Layout.parse(layout, window.rank)
     _, size, channels = axes.split("x", x.shape)
     if is_symbolic(channels) and not axes.channels_first:
         raise TypeError(f"only batch axes may be symbolic, but the channels are {channels}.")
@@ -106,22 +107,19 @@ def require_order(dtype: np.dtype) -> None:
         raise TypeError(f"max_pool needs real values, since {dtype} has no order.")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-@autodiff.with_casts
+@compiled(0, 1)
 def maximum(pool: Pool, axes: Layout, x: Array) -> Array:
     require_order(x.dtype)
     x = axes.planes_inward(x)
     return axes.planes_outward(_run(pool, pool.maximum, lax.stop_gradient(x), x))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-@autodiff.with_casts
+@compiled(0, 1)
 def mean(pool: Pool, axes: Layout, x: Array) -> Array:
     return axes.planes_outward(_run(pool, pool.collect, axes.planes_inward(x)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-@autodiff.with_casts
+@compiled(0, 1)
 def indices(pool: Pool, axes: Layout, x: Array) -> Array:
     """For each value of `maximum`, the row-major number of its pixel, as int32."""
     return axes.planes_outward(_run(pool, pool.locate, lax.stop_gradient(axes.planes_inward(x))))

@@ -1,7 +1,6 @@
 """Puts the values of a max pool back at its indices, among zeros."""
 
 import dataclasses
-import functools
 import math
 
 import jax
@@ -9,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._primitive import autodiff, windowed
+from jaxconv._ops.programs import compiled
+from jaxconv._primitive import windowed
 from jaxconv._primitive.leading_axes import Mapped
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import INDEX_LIMIT, Shape
@@ -40,8 +40,7 @@ def unpool(values: Array, indices: Array, size: Shape) -> Array:
     return _unpool(size, indices, values)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-@autodiff.with_casts
+@compiled(0)
 def _unpool(size: Shape, indices: Array, values: Array) -> Array:
     if 0 in values.shape:
         return jnp.zeros((*values.shape[: -len(size)], *size), values.dtype)

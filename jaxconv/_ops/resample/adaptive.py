@@ -5,12 +5,10 @@ On an axis of `n` pixels and `m` outputs, window `i` runs from `floor(i * n / m)
 """
 
 import dataclasses
-import functools
 import math
 import operator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,9 +16,10 @@ from jax import Array, lax
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.pool import functions as pools
 from jaxconv._ops.pool.stages import Pool
+from jaxconv._ops.programs import compiled
 from jaxconv._ops.resample import band
 from jaxconv._ops.resample.steps import Steps, resample
-from jaxconv._primitive import autodiff, windowed
+from jaxconv._primitive import windowed
 from jaxconv._primitive.leading_axes import Mapped
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
@@ -29,8 +28,7 @@ from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
 
 
-@functools.partial(jax.jit, static_argnums=0)
-@autodiff.with_casts
+@compiled(0)
 def mean(out: Shape, x: Array) -> Array:
     size, dtype = x.shape[-len(out) :], dtypes.floating(x.dtype)
     if 0 in out:
@@ -43,8 +41,7 @@ def mean(out: Shape, x: Array) -> Array:
     return resample(x, bands, averages=True).astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-@autodiff.with_casts
+@compiled(0, 1)
 def maximum(out: Shape, with_indices: bool, x: Array) -> Any:
     """The maxima, and if asked the row-major number of each one's pixel."""
     batch, size = x.shape[: -len(out)], x.shape[-len(out) :]

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from fractions import Fraction
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ from jax import Array
 from jaxconv._arrays.gather import take_runs
 from jaxconv._spec.sizes import ceil_div
 
-BLENDS = ("gaussian", "uniform", "crop")
+Blend = Literal["gaussian", "uniform", "crop"]
 
 
 @dataclasses.dataclass(frozen=True)

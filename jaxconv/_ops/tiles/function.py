@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxconv._ops.layout import Layout
+from jaxconv._ops.names import LayoutName, PerAxis, Sizes
 from jaxconv._ops.operands import as_array, unread
-from jaxconv._ops.options import PerAxis, Sizes, choice, integer, per_axis, require_static, sizes
+from jaxconv._ops.options import choice, integer, per_axis, require_static, sizes
+from jaxconv._ops.programs import compiled
 from jaxconv._ops.tiles import on_host
-from jaxconv._ops.tiles.axis import BLENDS, TiledAxis
+from jaxconv._ops.tiles.axis import Blend, TiledAxis
 from jaxconv._ops.tiles.batches import Tiles
 from jaxconv._ops.tiles.job import Job, Result
 from jaxconv._primitive import autodiff
@@ -30,9 +32,9 @@ def map_tiles(
     *,
     overlap: PerAxis = 0,
     scale: Any = None,
-    blend: str = "gaussian",
+    blend: Blend = "gaussian",
     batch_size: int = 1,
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     out: Any = None,
 ) -> Any:
     """Runs `fn` over tiles of `x`, and blends the results into one array.
@@ -87,12 +89,12 @@ def map_tiles(
     tilings = tuple(TiledAxis(n, t, t - o) for n, t, o in zip(size, tile, shared))
     tiles = Tiles(axes, tilings, integer("batch_size", batch_size, 1))
     # The lambda spares `fn` from being hashable. `jit` lets the loop reuse the first trace.
-    options = jax.jit(lambda a: fn(a)), tiles, scale, choice("blend", blend, BLENDS)
+    options = jax.jit(lambda a: fn(a)), tiles, scale, choice("blend", blend, get_args(Blend))
     if out is not None:
         return on_host.run(*options, x, out)
     run = functools.partial(_run, *options)
 
-    @jax.jit
+    @compiled()
     def tiled(x: Array) -> Any:
         # An input may be split over a mesh that is not the current one, and the result must be too.
         mesh = jax.typeof(x).sharding.mesh
@@ -102,7 +104,6 @@ def map_tiles(
     return tiled(x)
 
 
-@autodiff.with_casts
 def _run(fn: Any, tiles: Tiles, scale: Any, blend: str, x: Array) -> Any:
     """`map_tiles` on one batch axis."""
     job = Job.of(fn, tiles, scale, blend, x, x.shape[0])

@@ -18,7 +18,7 @@ from jaxconv._arrays import shifts
 from jaxconv._arrays.blocks import Block
 from jaxconv._arrays.loops import Index, entry, fold_terms, materialize, positions
 from jaxconv._ops.pool.taps import collect
-from jaxconv._primitive import autodiff
+from jaxconv._ops.programs import compiled
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.target import Target
@@ -62,8 +62,7 @@ def _in_parts(a: Any) -> Any:
     return np.stack(parts, -1)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-@autodiff.with_casts
+@compiled(1, 2, 3)
 def _run(x: Array, g: Geometry, f: Any, dtype: np.dtype, *numbers: Array) -> Array:
     """`f(box, windows, target, *numbers[1:])` in float64, on boxes padded with `numbers[0]`."""
 

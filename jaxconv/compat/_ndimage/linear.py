@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,7 +13,8 @@ from jaxconv._arrays.loops import Index, entry, materialize, sum_terms
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._ops.conv import conv
 from jaxconv._ops.pool.functions import avg_pool
-from jaxconv._primitive import autodiff, windowed
+from jaxconv._ops.programs import compiled
+from jaxconv._primitive import windowed
 from jaxconv._primitive.leading_axes import Mapped
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
@@ -48,14 +48,12 @@ def mean(x: Array, g: Geometry, dtype: np.dtype, cval: Any) -> Array:
     return _mean(x, arguments.fill(cval, x, g), g).astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-@autodiff.with_casts
+@compiled(2)
 def _mean(x: Array, fill: Array, g: Geometry) -> Array:
     return on_images(lambda a, g: avg_pool(a, g.kernel, stride=1, dilation=g.dilation), x, g, fill)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-@autodiff.with_casts
+@compiled(3)
 def _dense(x: Array, weights: Array, fill: Array, g: Geometry) -> Array:
     def compute(images: Array, g: Geometry, weights: Array) -> Array:
         options: dict[str, Any] = {"dilation": g.dilation, "preferred_element_type": x.dtype}
@@ -66,8 +64,7 @@ def _dense(x: Array, weights: Array, fill: Array, g: Geometry) -> Array:
     return on_images(compute, x, g, fill, weights)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-@autodiff.with_casts
+@compiled(2, 3, 4)
 def _sparse(x: Array, fill: Array, g: Geometry, taps: Shape, weights: tuple[complex, ...]) -> Array:
     def compute(images: Array, g: Geometry) -> Array:
         stencil = _Stencil(without_padding(g), taps, weights)

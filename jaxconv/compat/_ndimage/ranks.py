@@ -14,8 +14,8 @@ from jaxconv._arrays import shifts
 from jaxconv._arrays.blocks import Block
 from jaxconv._arrays.loops import Index, entry, materialize, positions, repeat, sum_terms, unravel
 from jaxconv._ops.pool.functions import max_pool
+from jaxconv._ops.programs import compiled
 from jaxconv._ops.scan import scan_taps
-from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.target import Target
@@ -24,8 +24,7 @@ from jaxconv.compat._ndimage.frames import in_blocks, on_images, without_padding
 _LARGEST_NETWORK = 49  # A network is unrolled, so a larger window takes a loop over bits.
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-@autodiff.with_casts
+@compiled(2, 3)
 def extreme(x: Array, fill: Array, g: Geometry, largest: bool) -> Array:
     """The maximum or the minimum of whole windows, by a pool."""
 
@@ -39,8 +38,7 @@ def extreme(x: Array, fill: Array, g: Geometry, largest: bool) -> Array:
     return on_images(pool, x, g, fill)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-@autodiff.with_casts
+@compiled(2, 3, 4)
 def ranked(x: Array, fill: Array, g: Geometry, taps: tuple[int, ...], rank: int) -> Array:
     """The value that would have index `rank` if what `taps` read were sorted."""
     select = functools.partial(_select, _Rank(taps, rank))

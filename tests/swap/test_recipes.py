@@ -18,8 +18,8 @@ import pytest
 from flax.training.train_state import TrainState
 
 from jaxconv._planner.plan import Plan
-from tests.compat.test_swap_models import assert_same_state
 from tests.helpers import random, swap
+from tests.swap.test_models import assert_same_state
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(flax|equinox|haiku|keras)")
 

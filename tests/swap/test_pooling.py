@@ -15,7 +15,7 @@ import pytest
 from jax import lax
 
 from jaxconv import swap
-from jaxconv.compat._swap import report
+from jaxconv._swap import report
 from tests.helpers import assert_close, cpu_mesh, on_cpu, planned_for, random, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(flax|equinox|haiku|keras)")

@@ -12,9 +12,9 @@ import jax
 from jax.extend import core, linear_util, source_info_util
 
 from jaxconv._planner.autotune import default_device
-from jaxconv.compat._swap import views
-from jaxconv.compat._swap.replacement import TARGETS, Replacer, Site
-from jaxconv.compat._swap.trace import intercepting, wrap
+from jaxconv._swap import views
+from jaxconv._swap.replacement import TARGETS, Replacer, Site
+from jaxconv._swap.trace import intercepting, wrap
 
 # Any inner program is rewritten, whatever its primitive is called, except that of a Pallas kernel
 # and of these. They may run other code in its place.

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconv.compat._swap import state
+from jaxconv._swap import state
 
 
 def hold(value: Any) -> Any:

@@ -20,8 +20,8 @@ from jax.experimental import custom_partitioning, pallas
 from jax.extend import core
 
 import jaxconv
-from tests.compat.test_swap import NESTED, assert_same_without_xla, grads, layer
 from tests.helpers import assert_close, has_xla_convolution, random, swap
+from tests.swap.test_swap import NESTED, assert_same_without_xla, grads, layer
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(flax|equinox|haiku|keras)")
 KEY = jax.random.key
@@ -255,7 +255,7 @@ def test_arrays_that_jax_cannot_hold_are_passed_as_they_are(operands):
 def test_explain_names_its_caller_for_a_model_of_library_layers(operands):
     model = eqx.nn.Conv1d(3, 2, 2, key=KEY(0))
     (found,) = swap(model).explain(operands[0][0]).convolutions
-    assert found.source == f"test_swap_wrappers.py:{inspect.currentframe().f_lineno - 1}"
+    assert found.source == f"test_wrappers.py:{inspect.currentframe().f_lineno - 1}"
 
 
 def test_a_primitive_that_holds_a_program_under_any_name_is_reached(operands):

@@ -20,8 +20,8 @@ from jax.extend import core
 from jaxconv._primitive import operation
 from jaxconv._spec.geometry import channels_last_numbers
 from jaxconv._spec.sizes import Shape, is_symbolic
-from jaxconv.compat._swap.axis_rules import RULES, Params, stored
-from jaxconv.compat._swap.trace import Callback, intercepting, wrap
+from jaxconv._swap.axis_rules import RULES, Params, stored
+from jaxconv._swap.trace import Callback, intercepting, wrap
 
 
 class View(NamedTuple):

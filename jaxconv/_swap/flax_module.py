@@ -13,11 +13,11 @@ from typing import Any
 import jax
 
 from jaxconv._ops.arguments import Planning
-from jaxconv.compat._swap import call
-from jaxconv.compat._swap.function import SwappedFunction
-from jaxconv.compat._swap.interception import Interceptor
-from jaxconv.compat._swap.replacement import Replacer
-from jaxconv.compat._swap.report import Report
+from jaxconv._swap import call
+from jaxconv._swap.function import SwappedFunction
+from jaxconv._swap.interception import Interceptor
+from jaxconv._swap.replacement import Replacer
+from jaxconv._swap.report import Report
 
 # By the id of what `swap` returned, the module that it was given. No attribute could hold that,
 # since the two share all of them.

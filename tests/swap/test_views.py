@@ -12,8 +12,8 @@ import pytest
 from jax import lax
 
 import jaxconv
+from jaxconv._swap import interception
 from jaxconv.compat import torch as F
-from jaxconv.compat._swap import interception
 from jaxconv.compat.image import resize
 from tests.helpers import assert_close, on_cpu, random, swap
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxconv.compat._swap import call, held
-from jaxconv.compat._swap.interception import Interceptor
-from jaxconv.compat._swap.report import Report
+from jaxconv._swap import call, held
+from jaxconv._swap.interception import Interceptor
+from jaxconv._swap.report import Report
 
 
 @jax.tree_util.register_pytree_with_keys_class

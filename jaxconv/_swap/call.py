@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pkgutil
 from typing import Any
 
 import jax
@@ -9,9 +10,9 @@ import numpy as np
 
 from jaxconv._ops.arguments import Planning
 from jaxconv._ops.operands import converted
-from jaxconv.compat._swap import held, state
-from jaxconv.compat._swap.interception import Interceptor
-from jaxconv.compat._swap.report import Recorder, Report
+from jaxconv._swap import held, state
+from jaxconv._swap.interception import Interceptor
+from jaxconv._swap.report import Recorder, Report
 
 
 def run(interceptor: Interceptor, fn: Any, args: Any, kwargs: Any) -> Any:
@@ -34,10 +35,8 @@ def explain(interceptor: Interceptor, fn: Any, args: Any, kwargs: Any) -> Report
 
 
 def for_pickle(fn: Any, planning: Planning) -> Any:
-    """The call to `swap` that makes a wrapper again. It names nothing that may move."""
-    from jaxconv.compat._swap.entry import swap  # That module imports this one.
-
-    return functools.partial(swap, **vars(planning)), (fn,)
+    """How pickle makes a wrapper again: by the public `swap`, which will not move."""
+    return functools.partial(pkgutil.resolve_name("jaxconv:swap"), **vars(planning)), (fn,)
 
 
 def _apply(inputs: Any) -> Any:

@@ -15,9 +15,9 @@ from jax import Array, lax
 from jax.extend import core, source_info_util
 
 from jaxconv._ops.arguments import Planning
+from jaxconv._ops.general.parameters import general
 from jaxconv._spec import dtypes
-from jaxconv.compat._general import general
-from jaxconv.compat._swap import pooling
+from jaxconv._swap import pooling
 
 TARGETS = {lax.conv_general_dilated_p, *pooling.NAMES}
 
@@ -91,7 +91,7 @@ class Replacer:
             self.leave(site, _reason(error))
             return None
         if any(eqn.primitive is lax.conv_general_dilated_p for eqn in call.params["jaxpr"].eqns):
-            self.leave(site, "only batch axes may be symbolic")  # `compat.lax` handed it back.
+            self.leave(site, "only batch axes may be symbolic")  # `general` handed it back.
             return None
         return ours
 

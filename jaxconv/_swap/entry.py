@@ -3,20 +3,52 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from jaxconv._ops.arguments import Planning
-from jaxconv.compat._swap import flax_module
-from jaxconv.compat._swap.function import SwappedFunction
-from jaxconv.compat._swap.interception import Interceptor
-from jaxconv.compat._swap.model import SwappedModel
-from jaxconv.compat._swap.replacement import Replacer
+from jaxconv._ops.names import Algorithm
+from jaxconv._swap import flax_module
+from jaxconv._swap.function import SwappedFunction
+from jaxconv._swap.interception import Interceptor
+from jaxconv._swap.model import SwappedModel
+from jaxconv._swap.replacement import Replacer
+from jaxconv._swap.report import Report
+
+Arguments = ParamSpec("Arguments")
+Rest = ParamSpec("Rest")
+Result = TypeVar("Result", covariant=True)
 
 
+class Swapped(Protocol[Arguments, Result]):
+    """What `swap` returns, for a type checker. Any other attribute is the model's."""
+
+    def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report: ...
+    def __getattr__(self, name: str) -> Any: ...
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: "Swapped[Concatenate[Any, Rest], Result]", instance: object, owner: type, /
+    ) -> "Swapped[Rest, Result]": ...
+
+
+@overload
+def swap(
+    fn: Callable[Arguments, Result],
+    *,
+    algorithm: Algorithm = "auto",
+    workspace: int | None = None,
+    exact: bool = True,
+) -> Swapped[Arguments, Result]: ...
+@overload
+def swap(
+    *, algorithm: Algorithm = "auto", workspace: int | None = None, exact: bool = True
+) -> Callable[[Callable[Arguments, Result]], Swapped[Arguments, Result]]: ...
 def swap(
     fn: Callable[..., Any] | None = None,
     *,
-    algorithm: str = "auto",
+    algorithm: Algorithm = "auto",
     workspace: int | None = None,
     exact: bool = True,
 ) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from jaxconv.compat._swap import call, held, state
-from jaxconv.compat._swap.interception import Interceptor
-from jaxconv.compat._swap.report import Report
+from jaxconv._swap import call, held, state
+from jaxconv._swap.interception import Interceptor
+from jaxconv._swap.report import Report
 
 # What `inspect` reads from a function or a method.
 _PARTS = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__", "__self__")

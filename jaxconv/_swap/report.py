@@ -13,8 +13,8 @@ from jaxconv._ops.table import Table
 from jaxconv._planner.autotune import default_device
 from jaxconv._primitive import operation
 from jaxconv._spec.target import Target
-from jaxconv.compat._swap import pooling
-from jaxconv.compat._swap.replacement import Replacer, Site
+from jaxconv._swap import pooling
+from jaxconv._swap.replacement import Replacer, Site
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,8 +15,8 @@ import optax
 import pytest
 
 from jaxconv.compat.lax import conv_general_dilated
-from tests.compat.test_swap import assert_same_without_xla
 from tests.helpers import assert_close, has_xla_convolution, random, swap
+from tests.swap.test_swap import assert_same_without_xla
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(flax|equinox|haiku|keras)")
 
@@ -343,7 +343,7 @@ def test_explain_names_the_users_line_and_the_layer(batches):
     rows = [line.split()[:2] for line in repr(report).splitlines()[1:]]
     assert [scope for _, scope in rows] == ["Linen/Conv_0", "Linen/Conv_1", "Linen/ConvTranspose_0"]
     first = inspect.getsourcelines(Linen)[1] + 3
-    assert [line for line, _ in rows] == [f"test_swap_models.py:{first + i}" for i in range(3)]
+    assert [line for line, _ in rows] == [f"test_models.py:{first + i}" for i in range(3)]
 
 
 HOOKS = {}, {"conv_general_dilated": functools.partial(conv_general_dilated, algorithm="im2col")}

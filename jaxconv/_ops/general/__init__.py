@@ -1,0 +1,1 @@
+"""lax's general convolution, for `compat.lax` and for `swap`."""

@@ -1,0 +1,154 @@
+"""XLA's general convolution, translated to the pass that computes it with no wasted work."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxconv._ops.arguments import Compute, pass_problem
+from jaxconv._ops.conv import run_pass
+from jaxconv._ops.layout import Layout
+from jaxconv._spec import dtypes
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.kernel_form import USUAL, KernelForm
+from jaxconv._spec.problem import Op
+from jaxconv._spec.sizes import Shape, is_symbolic
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The checked options of one `conv_general_dilated`."""
+
+    windows: Geometry
+    numbers: lax.ConvDimensionNumbers
+    batch_groups: int
+    compute: Compute
+    flipped: bool = False  # Whether `rhs` is still to be reversed along its spatial axes.
+
+
+class _Kernel(NamedTuple):
+    array: Array
+    form: KernelForm
+
+
+def _as_stored(rhs: Array, call: Call, usual: Array) -> _Kernel:
+    """`rhs` if a `KernelForm` describes it, and otherwise its transpose `usual`."""
+    features, channels, *taps = call.numbers.rhs_spec
+    stored = tuple(map([*taps, channels, features].index, range(rhs.ndim)))
+    for order in map("".join, itertools.permutations("KCO")):
+        if taps and KernelForm(order).axes(len(taps)) == stored:
+            return _Kernel(rhs, KernelForm(order, call.flipped))
+    return _Kernel(usual, KernelForm(flipped=call.flipped))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def convolve(lhs: Array, rhs: Array, call: Call) -> Array:
+    g, numbers, compute = call.windows, call.numbers, call.compute
+    x = lhs.transpose(_channels_last(numbers.lhs_spec))
+    kernel = rhs.transpose(*numbers.rhs_spec[2:], numbers.rhs_spec[1], numbers.rhs_spec[0])
+    _check_operands(x, kernel, compute.groups, call.batch_groups)
+    shape = (x.shape[0] // call.batch_groups, *(max(n, 0) for n in g.out), kernel.shape[-1])
+    dtype = dtypes.result_type("preferred_element_type", compute.preferred_element_type, x.dtype)
+    summed = None if dtype.kind == "b" else dtype
+    compute = dataclasses.replace(compute, preferred_element_type=summed)
+    if not g.rank:  # No spatial axes: a matrix product.
+        x, kernel, g = x[:, None], kernel[None], Geometry((Axis(1, 1),))
+    if 0 in shape or 0 in x.shape:
+        y = jnp.zeros(shape, dtype)
+    else:
+        call = dataclasses.replace(call, windows=g, compute=compute)
+        y = _by_a_pass(x, kernel, _as_stored(rhs, call, kernel), call)
+    y = y.astype(dtype).reshape(shape)
+    y = jnp.moveaxis(y, range(y.ndim), _channels_last(numbers.out_spec))
+    if jax.typeof(lhs).weak_type and jax.typeof(rhs).weak_type:
+        return lax.convert_element_type_p.bind(y, new_dtype=dtype, weak_type=True, sharding=None)
+    return y
+
+
+def _channels_last(spec: Sequence[int]) -> Shape:
+    """`spec` is lax's: the batch axis, the feature axis, then the spatial ones."""
+    return (spec[0], *spec[2:], spec[1])
+
+
+def _by_a_pass(x: Array, kernel: Array, stored: _Kernel, call: Call) -> Array:
+    """`kernel` is a transpose of `stored` to `(*K, C, O)`. XLA drops whichever is not read."""
+    g, compute = call.windows, call.compute
+    by_parts = dataclasses.replace(compute, groups=call.batch_groups)
+    if is_kernel_grad(x.shape[0], call):
+        kernel = jnp.flip(kernel, range(g.rank)) if call.flipped else kernel
+        return _as_kernel_grad(x.swapaxes(0, -1), jnp.moveaxis(kernel, -2, 0), g, by_parts)
+    if call.batch_groups > 1:  # Each part of the batch becomes a group of channels.
+        parts = x.reshape(call.batch_groups, -1, *x.shape[1:])
+        x, compute = lax.collapse(jnp.moveaxis(parts, 0, -2), -2), by_parts
+    # A transposed convolution has no stride of its own, and wastes work on a huge kernel.
+    if g.inflated and max(g.stride) == 1 and g.taps <= g.windows:
+        return _as_input_grad(x, kernel, stored, g, compute)
+    return _run(Op.FORWARD, g, (x.shape[-1], kernel.shape[-1]), compute, x, *stored)
+
+
+def is_kernel_grad(batch: int, call: Call) -> bool:
+    """JAX writes a kernel gradient as a convolution with the batch and feature axes exchanged."""
+    g, (batch_axis, feature_axis, *_) = call.windows, call.numbers.lhs_spec
+    plain = not g.inflated or (call.batch_groups == 1 and max(g.dilation) == 1)
+    exchanged = batch_axis > feature_axis and not is_symbolic(batch)
+    return plain and exchanged and call.compute.groups == 1
+
+
+def _run(
+    op: Op, g: Geometry, sides: Shape, how: Compute, a: Array, b: Array, form: KernelForm = USUAL
+) -> Array:
+    """`sides` are the channels and the features of the forward layer."""
+    problem = pass_problem(op, g.check(), sides[0], sides[1], (a, b), how)
+    return run_pass(problem.replace(kernel_form=form), Layout(False, g.rank), a, b)
+
+
+def _check_operands(x: Array, kernel: Array, groups: int, batch_groups: int) -> None:
+    if x.dtype != kernel.dtype:
+        raise TypeError(f"lhs and rhs must have one dtype, got {x.dtype} and {kernel.dtype}.")
+    if min(groups, batch_groups) > 1:
+        raise ValueError(
+            f"at most one of feature_group_count={groups} and batch_group_count={batch_groups} "
+            "may be above 1."
+        )
+    if x.shape[-1] != kernel.shape[-2] * groups:
+        raise ValueError(
+            f"lhs has {x.shape[-1]} features, but rhs with feature_group_count={groups} takes "
+            f"{kernel.shape[-2] * groups}."
+        )
+    if kernel.shape[-1] % (groups * batch_groups) or x.shape[0] % batch_groups:
+        raise ValueError(
+            f"feature_group_count={groups} and batch_group_count={batch_groups} must divide the "
+            f"{kernel.shape[-1]} output features, and the latter the batch of {x.shape[0]}."
+        )
+
+
+def _as_input_grad(
+    x: Array, kernel: Array, stored: _Kernel, g: Geometry, compute: Compute
+) -> Array:
+    """Convolving a dilated input is a transposed convolution by the flipped kernel."""
+    array, form = stored.array, stored.form.exchanged()
+    if compute.groups > 1:
+        by_group = kernel.reshape(*kernel.shape[:-1], compute.groups, -1)
+        array, form = lax.collapse(by_group.swapaxes(-1, -3), -2), USUAL
+    form, channels = form._replace(flipped=not stored.form.flipped), (kernel.shape[-1], x.shape[-1])
+    return _run(Op.INPUT_GRAD, g.map(Axis.transposed), channels, compute, x, array, form)
+
+
+def _as_kernel_grad(x: Array, dy: Array, g: Geometry, compute: Compute) -> Array:
+    """The call as a layer's kernel gradient: that layer's taps are the windows of `g`.
+
+    If `x` has holes, the layer is a transposed one. Then `dy` is its image, and the result flips.
+    """
+    layer = g.map(Axis.exchanged)
+    if g.inflated:
+        x, dy, layer = dy, x, layer.map(Axis.transposed)
+    grad = _run(Op.KERNEL_GRAD, layer, (x.shape[-1], dy.shape[-1]), compute, x, dy)
+    if g.inflated:
+        return jnp.moveaxis(jnp.flip(grad, range(g.rank)), -1, 0)
+    return jnp.moveaxis(grad, -2, 0)
