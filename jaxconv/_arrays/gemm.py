@@ -1,13 +1,11 @@
 """The three matrix products of a convolution, group by group, summed in the right type."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxconv._arrays import workarounds
-from jaxconv._arrays.blocks import Block, Blocks
+from jaxconv._arrays.blocks import Block
 from jaxconv._arrays.loops import materialize
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Op, Task
@@ -146,15 +144,3 @@ def columns_times_dy(columns: Array, dy: Array, p: Task) -> Array:
     """`columns.T @ dy`, as `(groups, taps * channels, features)`."""
     rows = dy.reshape(-1, p.groups, p.group_features).swapaxes(0, 1)
     return einsum("gmk,gmo->gko", _grouped_columns(columns, p), rows, p)
-
-
-def sum_columns_times_dy(
-    columns_of: Callable[[Block], Array], dy: Array, blocks: Blocks, p: Task
-) -> Array:
-    """`columns.T @ dy` summed over blocks, in the shape of the kernel."""
-
-    def part(block: Block) -> Array:
-        return columns_times_dy(columns_of(block), block.zero_repeats(rows_of(dy, block, p)), p)
-
-    shape = (p.groups, p.geometry.taps * p.group_channels, p.group_features)
-    return blocks.sum(part, shape, p.accumulator).swapaxes(0, 1)

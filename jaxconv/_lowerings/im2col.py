@@ -2,16 +2,19 @@
 
 `im2col` gathers each window into a row of columns, and `col2im` adds such rows back onto their
 pixels. Each pass is then one matrix product. Columns are large, so they exist one block at a time.
+Where windows do not overlap, `BY_CELLS` makes the same columns with no gather.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays import gemm, shifts
+from jaxconv._arrays import cells, gemm, shifts
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import copies_runs, window_reader
 from jaxconv._arrays.loops import UNROLL, VECTOR, materialize
@@ -21,36 +24,50 @@ from jaxconv._arrays.schedule import (
     Schedule,
     column_schedule,
     gemm_counts,
+    gemm_shape,
     padded_bytes,
     wide_bytes,
 )
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._spec.problem import PASSES, Op, Task
+from jaxconv._spec.problem import PASSES, Op, Problem, Task
 from jaxconv._spec.sizes import known
 
 
-def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+def forward(x: Array, kernel: Array, p: Task, blocks: Blocks, im2col: Any) -> Array:
     """y = im2col(x) @ W"""
-    columns, kernel = _columns_of(x, p), gemm.operand(kernel, p)
+    columns, kernel = im2col(x, p), gemm.operand(kernel, p)
     return blocks.map(
         lambda block: gemm.columns_times_kernel(columns(block), kernel, p), (p.features,), p.dtype
     )
 
 
-def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks, col2im: Any) -> Array:
     """dx = col2im(dy @ W.T)"""
     kernel = gemm.operand(kernel, p)
-    return overlap_add_blocks(
-        lambda block: gemm.dy_times_kernel(gemm.rows_of(dy, block, p), kernel, p), blocks, p
-    )
+    return col2im(lambda b: gemm.dy_times_kernel(gemm.rows_of(dy, b, p), kernel, p), blocks, p)
 
 
-def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
+def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks, im2col: Any) -> Array:
     """dW = im2col(x).T @ dy"""
-    return gemm.sum_columns_times_dy(_columns_of(x, p), dy, blocks, p)
+    columns = im2col(x, p)
+
+    def part(block: Block) -> Array:
+        rows = block.zero_repeats(gemm.rows_of(dy, block, p))
+        return gemm.columns_times_dy(columns(block), rows, p)
+
+    shape = (p.groups, p.geometry.taps * p.group_channels, p.group_features)
+    return blocks.sum(part, shape, p.accumulator).swapaxes(0, 1)
 
 
-def im2col(x: Array, p: Task, blocks: Blocks) -> Array:
+def _passes(im2col: Any, col2im: Any) -> dict[Op, Callable[..., Array]]:
+    return {
+        Op.FORWARD: functools.partial(forward, im2col=im2col),
+        Op.INPUT_GRAD: functools.partial(input_grad, col2im=col2im),
+        Op.KERNEL_GRAD: functools.partial(kernel_grad, im2col=im2col),
+    }
+
+
+def _patches(x: Array, p: Task, blocks: Blocks) -> Array:
     g = p.geometry
     if not p.target.is_cpu and g.taps <= UNROLL:
         return jnp.stack(list(map(shifts.tap_slicer(x, g), range(g.taps))), _tap_axis(p))
@@ -59,7 +76,7 @@ def im2col(x: Array, p: Task, blocks: Blocks) -> Array:
     return columns.reshape(p.batch, -1, g.taps).swapaxes(1, 2) if p.taps_first else columns
 
 
-def col2im(columns: Array, p: Task, blocks: Blocks) -> Array:
+def _added_patches(columns: Array, p: Task, blocks: Blocks) -> Array:
     g, axis = p.geometry, _tap_axis(p)
     columns = lax.collapse(columns, axis, axis + g.rank)
     if not p.target.is_cpu and shifts.worth_placing(g):
@@ -128,10 +145,8 @@ def _mirrored(p: Task) -> bool:
     return smaller * g.pixels * p.features <= g.windows * p.channels
 
 
-_PASSES = {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad}
-
 LOWERING = Lowering(
-    {**_PASSES, Op.IM2COL: im2col, Op.COL2IM: col2im},
+    _passes(_columns_of, overlap_add_blocks) | {Op.IM2COL: _patches, Op.COL2IM: _added_patches},
     _schedule,
     _counts,
     "the GEMM pays for the gather",
@@ -139,4 +154,44 @@ LOWERING = Lowering(
     reads_kernel=gemm.reads_kernel,
     one_group_at_a_time=gemm.loops_over_groups,
     mirrored=_mirrored,
+)
+
+
+def _cell_schedule(p: Task) -> Schedule:
+    g, size = p.geometry, math.prod(cells.cell(p.geometry))
+    padded = p.windows * size * p.channels * p.nbytes("x") // p.elements("x")
+    copies = padded * any(map(any, cells.margins(g)))
+    # On a CPU without a fast product of bytes, XLA converts those too.
+    multiplied = p.accumulator if p.target.is_cpu else gemm.gemm_type(p.operand_dtype, p)
+    unconverted = p.operand_dtype == multiplied and p.dtype == p.accumulator
+    if size == p.groups == 1 and p.op is not Op.KERNEL_GRAD and unconverted:
+        # The image is its own column matrix, so blocks would only add copies.
+        return Schedule.at_once(p, copies).replace(gemm=gemm_shape(p, p.windows))
+    return column_schedule(p).replace(copies=copies + gemm.reordered_bytes(p))
+
+
+def _cell_counts(p: Task, schedule: Schedule) -> Counts:
+    reordered = p.geometry.taps > 1 or not p.geometry.unit_stride
+    counts = gemm_counts(p, schedule)
+    return counts | {"cell_element": counts["cell_element"] + reordered * p.elements("columns")}
+
+
+def _overlap(p: Problem) -> str | None:
+    for axis, a in enumerate(p.geometry.axes):
+        if a.kernel > 1 and (a.dilation > 1 or (a.kernel > a.stride and a.out > 1)):
+            return (
+                f"its windows must be undilated and disjoint, but spatial axis {axis} has kernel "
+                f"size {a.kernel}, stride {a.stride} and dilation {a.dilation}"
+            )
+    return None
+
+
+BY_CELLS = dataclasses.replace(
+    LOWERING,
+    computes=_passes(cells.im2col, cells.col2im),
+    schedule=_cell_schedule,
+    counts=_cell_counts,
+    reason="disjoint windows need no gather",
+    obstacle=_overlap,
+    mirrored=lambda p: False,
 )

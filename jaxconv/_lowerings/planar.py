@@ -20,7 +20,9 @@ from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._arrays.schedule import Counts, Schedule, column_schedule, gemm_counts
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._lowerings.interface import Lowering
+from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.phases import Phases
 from jaxconv._spec.problem import PASSES, Op, Problem, Task
 from jaxconv._spec.sizes import Shape, ceil_div, known
 from jaxconv._spec.target import Target
@@ -139,13 +141,13 @@ def _fold(columns: Array, g: Geometry, dtype: np.dtype, target: Target) -> Array
 
     rows = materialize(over_outer_axes, target) if outer else columns
 
+    reversed_taps = Phases(Axis(length, k, s, d).transposed())
+
     def phase(number: int) -> Array:
         total = jnp.zeros((count, examples, *outer, length // s), dtype)
-        for tap in range(k):
-            shift, lands_on = divmod(tap * d, s)
-            if lands_on == number:
-                amounts = [(shift, length // s - windows[-1] - shift)]
-                total += pad_zeros(rows[:, tap].astype(dtype), amounts, total.ndim - 1)
+        for tap in (k - 1 - tap for tap in reversed(reversed_taps.taps(number))):
+            amounts = [(tap * d // s, length // s - windows[-1] - tap * d // s)]
+            total += pad_zeros(rows[:, tap].astype(dtype), amounts, total.ndim - 1)
         return total
 
     phases = [materialize(functools.partial(phase, number), target) for number in range(s)]

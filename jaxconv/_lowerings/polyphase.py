@@ -1,15 +1,10 @@
 """The gather and the GEMM, one phase of the result at a time, for an input with holes.
 
 Holes are the zeros that lax's `lhs_dilation` puts between pixels, or that an input gradient would
-put between the windows of a strided layer. Results that lie one `period` apart meet real pixels
-with the same taps, and make up one phase. A phase is an ordinary strided convolution with a short
-kernel, so no hole is multiplied and nothing is overlap-added.
-
-All three passes have this form. They differ in whether the window, the pixel or the tap indexes the
-result in `window * stride + tap * dilation - low == pixel * inflation`.
+put between the windows of a strided layer. Each of the `Phases` is an ordinary strided convolution
+with a short kernel, so no hole is multiplied and nothing is overlap-added.
 """
 
-import dataclasses
 import functools
 import math
 import operator
@@ -27,6 +22,7 @@ from jaxconv._arrays.loops import Index, interleave, materialize, positions, wri
 from jaxconv._arrays.schedule import Counts, Schedule, gemm_counts, positions_in, workspace
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec.axis import Axis
+from jaxconv._spec.phases import Phases
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import ceil_div
 
@@ -44,63 +40,40 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     return jnp.moveaxis(grad, 0, -2)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Phases:
-    """The first `out` windows of `axis`, as `windows` in each of `period` phases."""
-
-    axis: Axis
-    out: int
-
-    @classmethod
-    def of(cls, a: Axis, op: Op) -> "_Phases":
-        if op is Op.INPUT_GRAD:
-            return cls(a.mirrored().replace(stride=a.inflation, inflation=a.stride), a.size)
-        if op is Op.KERNEL_GRAD:
-            return cls(a.replace(kernel=a.out, stride=a.dilation, dilation=a.stride), a.kernel)
-        return cls(a, a.out)
+class _Windows(Phases):
+    """The windows of one axis, as `windows` in each of `count` phases, each of `length` taps."""
 
     @property
-    def period(self) -> int:
-        return min(self.axis.inflation // math.gcd(self.axis.inflation, self.axis.stride), self.out)
+    def count(self) -> int:
+        return min(self.period, self.axis.out)
 
     @property
     def windows(self) -> int:
-        return ceil_div(self.out, self.period)
+        return ceil_div(self.axis.out, self.period)
 
     @property
-    def tap_step(self) -> int:
-        return self.axis.inflation // math.gcd(self.axis.inflation, self.axis.dilation)
-
-    @property
-    def taps(self) -> int:
+    def length(self) -> int:
         return ceil_div(self.axis.kernel, self.tap_step)
-
-    def first(self, phase: Index) -> tuple[Array, Array]:
-        """A phase's first tap that reads a pixel, and that pixel. With none, a tap past the end."""
-        a, step = self.axis, self.tap_step
-        common = a.inflation // step
-        start = np.arange(self.period) * a.stride - a.low
-        tap = -start // common % step * pow(a.dilation // common, -1, step) % step
-        pixel = (start + tap * a.dilation) // a.inflation
-        table = jnp.asarray(np.array([np.where(start % common, a.kernel, tap), pixel], np.int32))
-        return table[0, phase], table[1, phase]
 
     def tap(self, phase: Index, j: Array) -> tuple[Array, Array]:
         """A phase's `j`th tap, and whether it has one."""
-        tap = self.first(phase)[0] + j * self.tap_step
+        tap = self._table()[0, phase] + j * self.tap_step
         return tap, tap < self.axis.kernel
 
     def pixel(self, phase: Index, window: Array, j: Array) -> tuple[Array, Array]:
         """The pixel that a phase's `j`th tap reads in `window`, and whether both exist."""
         a = self.axis
-        at = self.first(phase)[1] + j * (self.tap_step * a.dilation // a.inflation)
-        at += window * (self.period * a.stride // a.inflation)
+        at = self._table()[1, phase] + j * self.pixel_step
+        at += window * (self.count * a.stride // a.inflation)
         return at, self.tap(phase, j)[1] & (at >= 0) & (at < a.size)
+
+    def _table(self) -> Array:
+        return jnp.asarray(np.array(self.first(np.arange(self.count)), np.int32))
 
 
 def _correlate(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     axes, rank, features = _axes(p), p.geometry.rank, kernel.shape[-1]
-    taps, per_tap = tuple(a.taps for a in axes), lax.collapse(kernel[None], -2)
+    taps, per_tap = tuple(a.length for a in axes), lax.collapse(kernel[None], -2)
 
     def take(a: Array, first: Array, places: list[tuple[Array, Array]]) -> Array:
         at, inside = zip(*places)
@@ -110,9 +83,9 @@ def _correlate(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     def one_phase(box: Block, phases: Sequence[Index]) -> Array:
         example, *windows = box.coordinates(taps)
         js = [positions((*box.size, *taps), rank + 1 + i) for i in range(rank)]
-        columns = take(x, example, list(map(_Phases.pixel, axes, phases, windows, js)))
+        columns = take(x, example, list(map(_Windows.pixel, axes, phases, windows, js)))
         js = [positions(taps, i) for i in range(rank)]
-        weights = take(per_tap, jnp.int32(0), list(map(_Phases.tap, axes, phases, js)))
+        weights = take(per_tap, jnp.int32(0), list(map(_Windows.tap, axes, phases, js)))
         weights = weights.reshape(-1, features)
         y = gemm.einsum("mk,ko->mo", columns.reshape(-1, weights.shape[0]), weights, p)
         return y.astype(p.dtype)
@@ -131,12 +104,14 @@ def _correlate(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
     shape = (*interleave(blocks.grid[rank:], blocks.grid[:rank]), features)
     result = blocks.fold(store, jnp.zeros(shape, p.dtype))
-    result = result.reshape(x.shape[0], *(a.windows * a.period for a in axes), features)
-    return result[:, *(slice(a.out) for a in axes)]
+    result = result.reshape(x.shape[0], *(a.windows * a.count for a in axes), features)
+    return result[:, *(slice(a.axis.out) for a in axes)]
 
 
-def _axes(p: Task) -> list[_Phases]:
-    return [_Phases.of(a, p.op) for a in p.geometry.axes]
+def _axes(p: Task) -> list[_Windows]:
+    """Each pass is a forward pass over other windows."""
+    as_forward = {Op.INPUT_GRAD: Axis.transposed, Op.KERNEL_GRAD: Axis.exchanged}.get(p.op)
+    return [_Windows(as_forward(a) if as_forward else a) for a in p.geometry.axes]
 
 
 def _schedule(p: Task) -> Schedule:
@@ -147,14 +122,14 @@ def _schedule(p: Task) -> Schedule:
         Op.INPUT_GRAD: (p.batch, p.features, p.channels),
         Op.KERNEL_GRAD: (p.channels, p.known_batch, p.features),
     }[p.op]
-    depth = math.prod(a.taps for a in axes) * channels
-    periods = tuple(a.period for a in axes)
+    depth = math.prod(a.length for a in axes) * channels
+    periods = tuple(a.count for a in axes)
     together = (1,) * len(axes) if p.target.is_cpu else periods
     size = math.prod(together) * max(depth, features) * p.accumulator.itemsize
     grid = (examples, *(a.windows for a in axes))
     box = Blocks.of_at_most(workspace(p, depth * features) // size, grid)
     blocks = Blocks(periods + grid, together + box.size)
-    copies = p.nbytes(p.result_role) * any(a.out % a.period for a in axes) + p.nbytes("kernel")
+    copies = p.nbytes(p.result_role) * any(a.axis.out % a.count for a in axes) + p.nbytes("kernel")
     if p.op is Op.KERNEL_GRAD:
         copies += p.nbytes("x") + 2 * p.nbytes("y")
     rows = positions_in(box)
@@ -163,7 +138,7 @@ def _schedule(p: Task) -> Schedule:
 
 def _counts(p: Task, schedule: Schedule) -> Counts:
     count, rows, _, width = schedule.gemm or ()
-    count, taps = count * schedule.blocks.count, math.prod(a.taps for a in _axes(p))
+    count, taps = count * schedule.blocks.count, math.prod(a.length for a in _axes(p))
     return gemm_counts(p, schedule) | {
         "phase_row": count * rows * taps,
         "phase_result_element": count * rows * width,

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from jaxconv._lowerings import depthwise, grouped, im2col, planar, polyphase, reshape
+from jaxconv._lowerings import depthwise, grouped, im2col, planar, polyphase
 from jaxconv._lowerings.banded import passes as banded
 from jaxconv._lowerings.fft import passes as fft
 from jaxconv._lowerings.onednn import passes as onednn
@@ -15,7 +15,7 @@ LoweringName = (
 )
 LOWERINGS = {
     "im2col": im2col.LOWERING,
-    "reshape": reshape.LOWERING,
+    "reshape": im2col.BY_CELLS,
     "depthwise": depthwise.LOWERING,
     "grouped": grouped.LOWERING,
     "planar": planar.LOWERING,

@@ -19,6 +19,7 @@ from jax import Array
 from jaxconv._arrays.loops import positions
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.phases import Phases
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import ceil_div
 
@@ -31,30 +32,21 @@ class Runs:
 
     @classmethod
     def of(cls, p: Task) -> "Runs":
-        """An input gradient is a forward pass in which the stride and the holes change places."""
+        """An input gradient is a forward pass over the transposed windows."""
         if p.op is not Op.INPUT_GRAD:
             return cls(p)
-
-        def mirrored(a: Axis) -> Axis:
-            return a.mirrored().replace(stride=a.inflation, inflation=a.stride).fitted(a.size)
-
-        return cls(p.mirrored().replace(geometry=p.geometry.map(mirrored)))
+        return cls(p.mirrored().replace(geometry=p.geometry.map(Axis.transposed)))
 
     @property
     def axis(self) -> Axis:
         return self.task.geometry.axes[-1]
 
     @property
-    def period(self) -> int:
-        """After this many windows, the same taps meet pixels again."""
-        return self.axis.inflation // math.gcd(self.axis.inflation, self.axis.stride)
-
-    @property
     def width(self) -> int:
         """A wider row copies each pixel less often, but multiplies more zeros."""
-        a = self.axis
+        a, period = self.axis, Phases(self.axis).period
         features = 2 ** round(math.log2(32 * self.task.features * a.span / a.stride) / 2)
-        return self.period * ceil_div(min(max(features, 16), 128), self.period * self.task.features)
+        return period * ceil_div(min(max(features, 16), 128), period * self.task.features)
 
     @property
     def wide(self) -> Task:
@@ -83,17 +75,16 @@ class Runs:
 
     def sum_diagonals(self, band: Array) -> Array:
         """For each weight of the kernel, the sum of its places in `band`."""
-        p, a, period = self.task, self.axis, self.period
-        common = a.inflation // period
-        # The first window in which each tap reads a pixel and no hole, if any does, and that pixel.
-        at = np.arange(a.kernel)[:, None] * a.dilation - a.low % a.inflation
-        window = -at // common % period * pow(a.stride // common, -1, period) % period
-        pixel = ((window * a.stride + at) // a.inflation).clip(0)
-        # Each period later, it reads a pixel that lies `stride // common` further along the run.
-        later = np.arange(self.width // period) * (a.stride // common * self.width + period)
-        place = jnp.add(np.int32(pixel * self.width + window), np.int32(later[None]))
+        p, a = self.task, self.axis
+        # A tap's diagonal starts at the first window in which it meets a pixel. To find that,
+        # windows and taps change places.
+        phases = Phases(a.exchanged().replace(kernel=self.width, low=a.low % a.inflation))
+        window, pixel = phases.first(np.arange(a.kernel)[:, None])
+        step = phases.pixel_step * self.width + phases.tap_step
+        later = np.arange(self.width // phases.tap_step) * step
+        place = jnp.add(np.int32(pixel.clip(0) * self.width + window), np.int32(later[None]))
         run, groups = self.wide.geometry.kernel[-1], (p.groups, p.group_channels)
         band = band.reshape(-1, run, *groups, self.width, p.groups, p.group_features)
         band = jnp.diagonal(band, 0, 2, 5).transpose(0, 1, 3, 2, 5, 4)
         terms = band.reshape(len(band), run * self.width, -1).take(place, 1, mode="clip")
-        return jnp.where((at % common == 0)[None], terms.sum(2, band.dtype), 0)
+        return jnp.where((window < self.width)[None], terms.sum(2, band.dtype), 0)

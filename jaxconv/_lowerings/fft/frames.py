@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jaxconv._spec.axis import Axis, mirrored_padding
+from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import Shape, ceil_div
@@ -95,10 +95,7 @@ def _as_forward(a: Axis, op: Op) -> Axis:
     """The input gradient is a forward pass over `dy` with the stride's holes, taps reversed."""
     a = a.fitted().replace(stride=1) if a.out == 1 else a
     a = a.replace(dilation=1) if a.kernel == 1 else a
-    if op is not Op.INPUT_GRAD:
-        return a
-    low, high = mirrored_padding(a.span, (a.low, a.fitted().high))
-    return Axis(a.out, a.kernel, 1, a.dilation, low, high, inflation=a.stride)
+    return a.transposed() if op is Op.INPUT_GRAD else a
 
 
 def _framings(a: Axis) -> Iterator[Framing]:

@@ -23,6 +23,7 @@ from jaxconv._lowerings.onednn import forward
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.kernel_form import USUAL, KernelForm
+from jaxconv._spec.phases import Phases
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import Shape, ceil_div
 
@@ -67,20 +68,16 @@ def _runs_per_axis(p: Task) -> list[list[_Run]]:
 
 
 def _runs(a: Axis, groups: int) -> list[_Run]:
-    taps = collections.defaultdict(list)
-    for tap in reversed(range(a.kernel)):
-        taps[(tap * a.dilation - a.low) % a.stride].append(tap)
-    runs: list[_Run] = []
+    phases, runs = Phases(a.transposed()), list[_Run]()
     for phase in range(min(a.stride, a.size)):
-        windows = None
-        if taps[phase]:
-            low = (taps[phase][0] * a.dilation - a.low) // a.stride
-            step = a.dilation // math.gcd(a.dilation, a.stride)
-            windows = Axis(a.out, len(taps[phase]), 1, step, low).fitted(ceil_div(a.size, a.stride))
+        taps, windows = [a.kernel - 1 - tap for tap in phases.taps(phase)], None
+        if taps:
+            windows = Axis(a.out, len(taps), 1, phases.pixel_step, -phases.first(phase)[1])
+            windows = windows.fitted(ceil_div(a.size, a.stride))
         # oneDNN wants each group's features together, so only one group's phases can share a call.
         if not (runs and runs[-1].windows == windows and (groups == 1 or not windows)):
             runs.append(_Run(windows, []))
-        runs[-1].taps.append(taps[phase])
+        runs[-1].taps.append(taps)
     return runs
 
 
