@@ -102,6 +102,18 @@ def planned_for(platform, needed=True):
 
 
 @contextlib.contextmanager
+def budget(size):
+    """Programs are cut into slices whose temporaries take `size` bytes."""
+    jax.clear_caches()
+    with (
+        mock.patch("jaxconv._arrays.slices.budget", lambda _: size),
+        mock.patch("jaxconv._planner.arrange.budget", lambda _: size),
+    ):
+        yield
+    jax.clear_caches()
+
+
+@contextlib.contextmanager
 def compilations():
     """Yields a list that gains an entry for each program that XLA compiles."""
     found = []

@@ -1,14 +1,17 @@
 """The order of imports between folders, and who may know what."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
+from typing import get_args
 
 import jaxconv
-from jaxconv._lowerings.registry import LOWERINGS
+from jaxconv._lowerings.registry import LOWERINGS, LoweringName
 
 ROOT = Path(jaxconv.__file__).parent
-FOLDERS = ["_spec", "_arrays", "_lowerings", "_planner", "_primitive", "_ops", "_swap", "compat"]
+FOLDERS = ["_spec", "_arrays", "_lowerings", "_planner", "_primitive", "_windows", "_ops"]
+FOLDERS += ["_swap", "compat"]
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
 
 
@@ -34,6 +37,34 @@ def test_a_folder_imports_only_from_those_below_it():
                 assert name[0] != "jaxconv" or (name[1:] and name[1] in allowed), (path, name)
 
 
+def test_compat_only_translates():
+    for path, tree in TREES.items():
+        if path.parts[0] == "compat":
+            folders = {name[1] for name in imports(tree) if name[0] == "jaxconv"}
+            assert folders <= {"_spec", "_ops", "compat"}, path
+
+
+def test_no_files_import_each_other_in_a_circle():
+    modules = {("jaxconv", *path.with_suffix("").parts): tree for path, tree in TREES.items()}
+    graph = {
+        module: {(*name[:n],) for name in imports(tree) for n in (-1, None)} & modules.keys()
+        for module, tree in modules.items()
+    }
+    assert any(graph.values())
+    graphlib.TopologicalSorter(graph).prepare()  # It raises an error that names the circle.
+
+
+def test_a_filter_brings_no_padding_slices_or_rows_of_its_own():
+    engine = {"padded", "extend", "slices", "blocks", "long_rows", "row_length"}
+    for name in ("linear", "ranks", "integers"):
+        found = set().union(*imports(TREES[Path("_ops/filters", f"{name}.py")]))
+        assert "Filter" in found and not found & engine
+
+
+def test_a_type_checker_knows_every_lowering():
+    assert {name for part in get_args(LoweringName) for name in get_args(part)} == LOWERINGS.keys()
+
+
 def test_the_tests_mirror_the_folders():
     mirrored = {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
     assert mirrored == {folder.lstrip("_") for folder in FOLDERS}
@@ -52,7 +83,7 @@ def test_only_the_registry_and_the_rules_know_a_lowering():
         quoted = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
         # The public function and its operation are also called "im2col".
         quoted -= {"im2col"} if path.as_posix() in ("__init__.py", "_spec/problem.py") else set()
-        quoted -= {"fft"} if path.as_posix() == "compat/signal.py" else set()  # SciPy's method
+        quoted -= {"fft"} if path.stem in ("signal", "signals") else set()  # SciPy's method
         quoted -= {"reshape"} if path.name == "axis_rules.py" else set()  # JAX's primitive
         return (imported | quoted) & (LOWERINGS.keys() - {own})
 

@@ -76,36 +76,30 @@ def repeat(count: int, step: Callable[[Array, Any], Any], initial: Any) -> Any:
     return lax.fori_loop(0, count, lambda i, carry: step(i.astype(np.int32), carry), initial)
 
 
+def in_runs(count: int, run: Callable[[Any, Any], Any], initial: Any, unroll: int) -> Any:
+    """`run(indices, carry)` over the indices below `count`: at once, or past `unroll` in a loop."""
+    chunk = min(unroll, CHUNK)
+    head = count if count <= unroll else (count - 1) % chunk + 1
+
+    def step(i: Array, carry: Any) -> Any:
+        first = head + chunk * i
+        return run([first + j for j in range(chunk)], carry)
+
+    # The first run precedes the loop, so that indices which it caches are not tracers of the loop.
+    carry = run(range(head), initial)
+    return repeat((count - head) // chunk, step, carry) if head < count else carry
+
+
 def sum_terms(
     count: int, term: Callable[[Index], Array], unroll: int = UNROLL, add: Any = lax.add
 ) -> Array:
-    """`term(0) + ... + term(count - 1)`, as one fused sum if there are at most `unroll`."""
+    """`term(0) + ... + term(count - 1)`. Each run is summed apart, which rounds less."""
 
-    def run(first: Index, length: int) -> Array:
-        return functools.reduce(add, (term(first + i) for i in range(length)))
+    def run(indices: Any, total: Array | None) -> Array:
+        part = functools.reduce(add, map(term, indices))
+        return part if total is None else add(total, part)
 
-    if count <= unroll:
-        return run(0, count)
-    chunk = min(unroll, CHUNK)
-    head = (count - 1) % chunk + 1
-    # The first terms run before the loop, so that indices they cache are not tracers of the loop.
-    first = run(0, head)
-    return repeat(
-        (count - head) // chunk, lambda i, total: add(total, run(head + i * chunk, chunk)), first
-    )
-
-
-def fold_terms(count: int, step: Callable[[Index, Any], Any], initial: Any) -> Any:
-    """`step(i, carry)` for `i` from 0 to `count - 1`, `CHUNK` steps at a time."""
-
-    def run(first: Index, length: int, carry: Any) -> Any:
-        return functools.reduce(lambda carry, i: step(first + i, carry), range(length), carry)
-
-    head = (count - 1) % CHUNK + 1
-    first = run(0, head, initial)
-    if head == count:
-        return first
-    return repeat((count - head) // CHUNK, lambda i, c: run(head + CHUNK * i, CHUNK, c), first)
+    return in_runs(count, run, None, unroll)
 
 
 def materialize(compute: Callable[..., Array], target: Target, *operands: Array) -> Array:

@@ -76,6 +76,8 @@ def lead_in_transpose(head: Array, axis: int, mode: str, n: int) -> Array:
 
 def padded(x: Array, g: Geometry, fill: Any, first_axis: int = 1) -> Array:
     """`x` with all its padding, in which `fill` stands for the zeros."""
+    if not any(map(any, g.padding)):
+        return x
     amounts = [(0, 0, 0)] * x.ndim
     amounts[first_axis : first_axis + g.rank] = [(*pair, 0) for pair in g.extended().padding]
     return workarounds.pad(extend(x, g, first_axis), jnp.asarray(fill, x.dtype), amounts)

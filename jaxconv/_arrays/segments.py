@@ -3,13 +3,12 @@
 Time is the first spatial axis. `changes` is true at each step whose id differs from the one before.
 """
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays.loops import Index, positions, unravel
 from jaxconv._arrays.padding import pad_zeros
+from jaxconv._arrays.walk import Taps
 from jaxconv._spec.geometry import Geometry
 
 
@@ -45,8 +44,6 @@ def within_segment(a: Array, keep: Array) -> Array:
     return jnp.where(keep, a, jnp.zeros((), a.dtype))
 
 
-def masked(
-    read_tap: Callable[[Index], Array], g: Geometry, limit: Array
-) -> Callable[[Index], Array]:
-    """`read_tap`, with zeros in the windows whose `limit` is below the tap's lag."""
-    return lambda tap: within_segment(read_tap(tap), lag(tap, g) <= limit)
+def masked(taps: Taps, g: Geometry, limit: Array) -> Taps:
+    """`taps`, with zeros in the windows whose `limit` is below a tap's lag."""
+    return taps.map(lambda pixels, tap: within_segment(pixels, lag(tap, g) <= limit))

@@ -4,7 +4,6 @@ The loop is vectorised over the features. With a channel multiplier, the input's
 repeated to match them. For a packed task, each tap's pixels are masked as they are read.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,21 +11,20 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays import partial_sums, segments, shifts
+from jaxconv._arrays import partial_sums, segments
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels, take_rows
-from jaxconv._arrays.loops import UNROLL, VECTOR, Index, materialize, positions, read, sum_terms
+from jaxconv._arrays.loops import UNROLL, VECTOR, Index, materialize, positions, read
 from jaxconv._arrays.overlap_add import sum_over_windows, terms_per_pixel
 from jaxconv._arrays.schedule import Counts, Schedule, running_total_bytes, wide_bytes
+from jaxconv._arrays.walk import Taps, placed, worth_placing
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec.problem import Op, Problem, Task
-
-Reader = Callable[[Index], Array]
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks, changes: Any = None) -> Array:
     x, weights = _repeat_channels(x, p), _weights(kernel, p)
-    y = materialize(lambda: _sum(_reader(x, p, changes), weights, p).astype(p.dtype), p.target)
+    y = materialize(lambda: _sum(_taps(x, p, changes), weights, p).astype(p.dtype), p.target)
     # Before a normalisation, an accelerator would skip the rounding and store twice the bytes.
     return y if p.target.is_cpu or p.dtype == p.accumulator else lax.optimization_barrier(y)
 
@@ -36,11 +34,10 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks, changes: Any =
     dtype = p.dtype if p.group_features == 1 else p.accumulator
 
     def per_feature() -> Array:
-        if not p.target.is_cpu and not p.packed and shifts.worth_placing(g):
-            terms = (_weigh(shifts.place(dy, tap, g), weights, tap) for tap in range(g.taps))
-            return functools.reduce(lax.add, terms)
+        if not p.target.is_cpu and not p.packed and worth_placing(g):
+            return _sum(placed(lambda _: dy, g), weights, p)
         if p.packed or (g.unit_stride and all(a.kernel <= a.out for a in g.axes)):
-            return _sum(_mirrored_reader(dy, p, changes), weights, p)
+            return _sum(_mirrored_taps(dy, p, changes), weights, p)
         return _spread(dy, weights, p)
 
     dx = materialize(lambda: per_feature().astype(dtype), p.target)
@@ -52,7 +49,7 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks, changes: Any = Non
     if p.target.is_cpu:
         keep = _block_mask(p, changes) if p.packed else None
         return partial_sums.kernel_grad(_repeat_channels(x, p), dy, jnp.multiply, p, blocks, keep)
-    read_tap = _reader(x, p, changes)
+    read_tap = _taps(x, p, changes).read
 
     def product(tap: Index) -> Array:
         return _repeat_channels(read_tap(tap), p).astype(p.accumulator) * dy.astype(p.accumulator)
@@ -67,24 +64,18 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks, changes: Any = Non
     return taps.map(sums, (p.features,), p.accumulator)
 
 
-def _reader(x: Array, p: Task, changes: Any) -> Reader:
-    """From a tap to the pixel that it reads in each window."""
+def _taps(x: Array, p: Task, changes: Any) -> Taps:
+    """The pixel that each tap reads in each window."""
     g = p.geometry
-    read_tap = shifts.tap_reader(x, g, p.target)
-    return segments.masked(read_tap, g, segments.reach(changes, g)) if p.packed else read_tap
+    taps = Taps.of(x, g, gathers=p.target.is_cpu)
+    return segments.masked(taps, g, segments.reach(changes, g)) if p.packed else taps
 
 
-def _mirrored_reader(dy: Array, p: Task, changes: Any) -> Reader:
-    """At stride 1, from a tap to the window that reads each pixel with it."""
+def _mirrored_taps(dy: Array, p: Task, changes: Any) -> Taps:
+    """At stride 1, the window that reads each pixel with each tap."""
     g = p.geometry
-    read_mirrored = shifts.tap_reader(dy, g.mirrored(), p.target)
-
-    def read_tap(tap: Index) -> Array:
-        return read_mirrored(g.taps - 1 - tap)
-
-    return (
-        segments.masked(read_tap, g, segments.steps_until_change(changes)) if p.packed else read_tap
-    )
+    taps = Taps.of(dy, g.mirrored(), gathers=p.target.is_cpu).reversed()
+    return segments.masked(taps, g, segments.steps_until_change(changes)) if p.packed else taps
 
 
 def _block_mask(p: Task, changes: Array) -> Callable[[Block], Array]:
@@ -105,13 +96,12 @@ def _repeat_channels(x: Array, p: Task) -> Array:
     return materialize(lambda: jnp.repeat(x, p.group_features, -1), p.target)
 
 
-def _sum(read_tap: Reader, weights: Array, p: Task) -> Array:
-    return sum_terms(len(weights), lambda t: _weigh(read_tap(t), weights, t), _taps_per_step(p))
+def _sum(taps: Taps, weights: Array, p: Task) -> Array:
+    def weigh(pixels: Array, tap: Index) -> Array:
+        weight = lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim)
+        return lax.mul(pixels.astype(weights.dtype), weight)
 
-
-def _weigh(pixels: Array, weights: Array, tap: Index) -> Array:
-    pixels = pixels.astype(weights.dtype)
-    return lax.mul(pixels, lax.broadcast_to_rank(read(weights, [tap], (1,)), pixels.ndim))
+    return taps.map(weigh).reduce(unroll=_taps_per_step(p))
 
 
 def _taps_per_step(p: Task) -> int:

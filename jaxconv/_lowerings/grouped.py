@@ -4,24 +4,13 @@ For GEMMs this narrow, copying the columns would be most of the time. So shifted
 place.
 """
 
-import functools
-
 from jax import Array, lax
 
-from jaxconv._arrays import gemm, partial_sums, shifts
+from jaxconv._arrays import gemm, partial_sums
 from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.loops import (
-    CHUNK,
-    UNROLL,
-    VECTOR,
-    Index,
-    materialize,
-    read,
-    sum_terms,
-    unravel,
-)
-from jaxconv._arrays.padding import pad_zeros
+from jaxconv._arrays.loops import CHUNK, UNROLL, VECTOR, Index, read, unravel
 from jaxconv._arrays.schedule import Counts, Schedule, padded_bytes, running_total_bytes
+from jaxconv._arrays.walk import Taps, row_length, walk
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec.problem import Op, Problem, Task
@@ -30,27 +19,19 @@ _WIDEST = 8
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    g, row = shifts.in_rows(p.geometry, p.batch, p.target)
-    padded = as_bits(x)
-    if any(map(any, g.padding)):
-        padded = materialize(lambda: pad_zeros(as_bits(x), g.padding), p.target)
     weights = _by_group(kernel.reshape(-1, p.features), p).astype(p.accumulator)
-    reach = [(n - 1) * s + 1 for n, s in zip(g.out, g.stride)]
 
-    def term(padded: Array, number: Index) -> Array:
-        *tap, channel = unravel(number, (*g.kernel, p.group_channels))
-        start = [0, *(t * d for t, d in zip(tap, g.dilation)), 0, channel]
-        pixels = read(_by_group(padded, p), start, (p.batch, *reach, p.groups, 1))
-        pixels = lax.slice(pixels, (0,) * pixels.ndim, pixels.shape, (1, *g.stride, 1, 1))
-        pixels = pixels.reshape(-1, row, p.groups, 1) if row else pixels
-        weight = lax.broadcast_to_rank(read(weights, [number], (1,)), pixels.ndim)
-        return from_bits(pixels, x.dtype).astype(p.accumulator) * weight
+    def total(taps: Taps) -> Array:
+        def term(number: Index) -> Array:
+            tap, channel = unravel(number, (taps.length, p.group_channels))
+            pixels = _by_group(taps.read(tap), p)
+            pixels = read(pixels, [*[0] * (pixels.ndim - 1), channel], (*pixels.shape[:-1], 1))
+            weight = lax.broadcast_to_rank(read(weights, [number], (1,)), pixels.ndim)
+            return from_bits(pixels, x.dtype).astype(p.accumulator) * weight
 
-    def total(padded: Array) -> Array:
-        return sum_terms(len(weights), functools.partial(term, padded), _unroll(p)).astype(p.dtype)
+        return Taps(term, len(weights)).reduce(unroll=_unroll(p)).astype(p.dtype)
 
-    compute = functools.partial(materialize, total, p.target, padded)
-    return shifts.from_rows(compute, p.geometry, p.features, p.target) if row else compute()
+    return walk(total, p.geometry, p.target, as_bits(x), may_gather=False)
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
@@ -74,7 +55,8 @@ def _schedule(p: Task) -> Schedule:
     if p.op is Op.KERNEL_GRAD:
         return partial_sums.schedule(p)
     total = running_total_bytes(p, p.geometry.taps * p.group_channels > _unroll(p))
-    cropped = p.nbytes("y") * (shifts.in_rows(p.geometry, p.batch, p.target)[0] != p.geometry)
+    row = row_length(p.geometry, p.batch, p.target)
+    cropped = p.nbytes("y") * (p.geometry.windows % (row or 1) > 0)
     return Schedule.at_once(p, (padded_bytes(p) or p.nbytes("x")) + max(total, cropped))
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays import cells, gemm, shifts
+from jaxconv._arrays import cells, gemm, walk
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import copies_runs, window_reader
 from jaxconv._arrays.loops import UNROLL, VECTOR, materialize
@@ -70,7 +70,7 @@ def _passes(im2col: Any, col2im: Any) -> dict[Op, Callable[..., Array]]:
 def _patches(x: Array, p: Task, blocks: Blocks) -> Array:
     g = p.geometry
     if not p.target.is_cpu and g.taps <= UNROLL:
-        return jnp.stack(list(map(shifts.tap_slicer(x, g), range(g.taps))), _tap_axis(p))
+        return jnp.stack(list(map(walk.Taps.of(x, g).read, range(g.taps))), _tap_axis(p))
     gather = window_reader(x, p)
     columns = materialize(lambda: gather(blocks.block(0)), p.target)
     return columns.reshape(p.batch, -1, g.taps).swapaxes(1, 2) if p.taps_first else columns
@@ -79,10 +79,9 @@ def _patches(x: Array, p: Task, blocks: Blocks) -> Array:
 def _added_patches(columns: Array, p: Task, blocks: Blocks) -> Array:
     g, axis = p.geometry, _tap_axis(p)
     columns = lax.collapse(columns, axis, axis + g.rank)
-    if not p.target.is_cpu and shifts.worth_placing(g):
-        by_tap = (lax.index_in_dim(columns, tap, axis, False) for tap in range(g.taps))
-        taps = (shifts.place(a, tap, g) for tap, a in enumerate(by_tap))
-        return functools.reduce(lax.add, (a.astype(p.accumulator) for a in taps))
+    if not p.target.is_cpu and walk.worth_placing(g):
+        taps = walk.placed(lambda tap: lax.index_in_dim(columns, tap, axis, False), g)
+        return taps.map(lambda a, _: a.astype(p.accumulator)).reduce()
     rows = jnp.moveaxis(columns, axis, -2)
     return materialize(
         lambda: overlap_add(rows, g, g.low, g.size, p.accumulator).astype(p.dtype), p.target

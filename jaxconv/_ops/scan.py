@@ -1,6 +1,7 @@
 """`scan_windows`: a scan over the taps of a window, each a slice of the padded image."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,8 +14,9 @@ from jax.extend.core import jaxprs_in_params
 from jax.typing import ArrayLike
 
 from jaxconv._arrays import padding as edges
-from jaxconv._arrays import shifts, workarounds
-from jaxconv._arrays.loops import CHUNK, Index
+from jaxconv._arrays import workarounds
+from jaxconv._arrays.loops import CHUNK, Index, entry
+from jaxconv._arrays.walk import Taps
 from jaxconv._ops.arguments import checked_fill
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
@@ -25,6 +27,7 @@ from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.sizes import known
 
 Carry = TypeVar("Carry")
 
@@ -91,7 +94,8 @@ def scan_windows(
     def run(init: Carry, x: Array, fill: Array) -> tuple[Carry, Any]:
         # Inside `shard_map`, a carry that starts as a constant comes to vary as `x` does.
         init = jax.tree.map(lambda a: autodiff.vary(a, autodiff.replicated_axes(a, x)[0]), init)
-        return scan_taps(fn, init, gathered(x, range(first, first + g.rank)), fill, g, first, taps)
+        image = gathered(x, range(first, first + g.rank))
+        return _scan(fn, init, image, fill, g, first, taps)
 
     return run(init, x, jnp.asarray(0 if fill is None else fill, dtypes.of(x)))
 
@@ -114,7 +118,7 @@ def _taps(footprint: Any, g: Geometry) -> np.ndarray:
     return np.flatnonzero(mask).astype(np.int32)
 
 
-def scan_taps(
+def _scan(
     fn: Any, init: Any, x: Array, fill: Any, g: Geometry, first_axis: int, taps: np.ndarray
 ) -> Any:
     """`scan_windows` on checked arguments.
@@ -124,24 +128,30 @@ def scan_taps(
     """
     once = jax.jit(lambda *args: fn(*args))  # It is traced once, however often it is called.
 
-    def reader(x: Array) -> Callable[[Index], Array]:
-        return shifts.slicer(edges.padded(x, g, fill, first_axis), g, first_axis)
+    def walk(x: Array) -> Taps:
+        if g.reach > 2 * g.pixels and math.prod(map(known, x.shape)) * g.reach > 2**22 * g.pixels:
+            return Taps.taken(x, g, fill, first_axis)  # A padded copy would dwarf the image.
+        return Taps.sliced(edges.padded(x, g, fill, first_axis), g, first_axis)
 
     # JAX sums a gradient in its operand's type, so a 16-bit image is widened first.
-    read_wide, read = reader(x.astype(dtypes.widened(x.dtype))), reader(x)
+    wide, narrow = walk(x.astype(dtypes.widened(x.dtype))), walk(x).among(taps)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(carry: Any, tap: Array) -> Any:
-        return once(carry, read_wide(tap).astype(x.dtype), tap)
+        return once(carry, wide.read(tap).astype(x.dtype), tap)
 
     last, outs = lax.scan(step, init, taps)
     if not taps.size or jax.tree.leaves(outs):
         return last, outs
     start = jax.tree.map(lambda a, like: jnp.asarray(a, like.dtype), init, last)
-    if not _is_one_loop(once.trace(start, read(0), np.int32(0)).jaxpr, jax.tree.leaves(last)):
+    traced = once.trace(start, narrow.read(0), np.int32(0))
+    if not _is_one_loop(traced.jaxpr, jax.tree.leaves(last)):
         return last, outs
-    fused = _fused(lambda carry, tap: once(carry, read(tap), jnp.int32(tap))[0], start, taps)
-    return _either(fused, last), outs
+
+    def values(carry: Any, pixels: Array, i: Index) -> Any:
+        return once(carry, pixels, jnp.int32(entry(taps, i)))[0]
+
+    return _either(_fused(values, start, narrow), last), outs
 
 
 def _is_one_loop(step: Any, carry: list[Array]) -> bool:
@@ -157,28 +167,23 @@ def _is_one_loop(step: Any, carry: list[Array]) -> bool:
     return (len(carry) == 1 or is_pair) and is_elementwise(step)
 
 
-def _fused(step: Callable[[Any, Index], Any], init: Any, taps: np.ndarray) -> Any:
+def _fused(step: Callable[[Any, Array, Index], Any], init: Any, taps: Taps) -> Any:
     """The last carry, from runs of taps.
 
     A fused loop has one result. So a pair, such as a weighted sum and its weights, travels as one
     complex array. Otherwise XLA would store what the two share, for every tap of a run.
     """
     leaves, tree = jax.tree.flatten(init)
+    if len(leaves) == 1:
+        return taps.fold(step, init, 2 * CHUNK)
 
-    def unpack(a: Array) -> Any:
-        return jax.tree.unflatten(tree, [a.real, a.imag] if leaves[1:] else [a])
+    def unpacked(a: Array) -> Any:
+        return jax.tree.unflatten(tree, [a.real, a.imag])
 
-    def run(carry: Any, taps: Any) -> Array:
-        def parts() -> list[Array]:
-            return jax.tree.leaves(functools.reduce(step, taps, carry))
+    def packed(a: Array, pixels: Array, i: Index) -> Array:
+        return lax.complex(*jax.tree.leaves(step(unpacked(a), pixels, i)))
 
-        return workarounds.unfused(lambda: lax.complex(*parts())) if leaves[1:] else parts()[0]
-
-    head = len(taps) if len(taps) <= 2 * CHUNK else (len(taps) - 1) % CHUNK + 1
-    packed, rest = run(init, taps[:head].tolist()), taps[head:].reshape(-1, CHUNK)
-    if rest.size:
-        packed, _ = lax.scan(lambda a, taps: (run(unpack(a), taps), None), packed, rest)
-    return unpack(packed)
+    return unpacked(workarounds.unfused(lambda: taps.fold(packed, lax.complex(*leaves), 2 * CHUNK)))
 
 
 @jax.custom_jvp

@@ -8,7 +8,7 @@ beat them. Any other platform follows the TPU's rules.
 
 import math
 
-from jaxconv._arrays import shifts
+from jaxconv._arrays import walk
 from jaxconv._arrays.schedule import column_schedule
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner.common_rules import HOLES, PATCHES, SPLIT_IMAGES, Rule
@@ -29,7 +29,7 @@ def _light_depthwise(p: Task) -> bool:
     if p.op is Op.KERNEL_GRAD:
         return copies or max(g.dilation) > 1 or _per_example(p)
     if p.op is Op.INPUT_GRAD and not g.unit_stride:
-        return shifts.worth_placing(g)
+        return walk.worth_placing(g)
     # Elsewhere we save only a copy of the kernel, and cuDNN is at its best on a plain 2-D layer.
     plain = g.rank == 2 and max(g.dilation) == p.group_features == 1
     return copies or not plain or g.taps <= 9

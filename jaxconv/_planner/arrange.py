@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from jaxconv._arrays.slices import budget
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner import rewrites, shards, slicing
@@ -11,7 +12,7 @@ from jaxconv._planner.plan import Plan
 from jaxconv._spec import dtypes
 from jaxconv._spec.kernel_form import USUAL, KernelForm
 from jaxconv._spec.problem import PASSES, ROLES, Op, Problem, Task
-from jaxconv._spec.sizes import MIB, Shape
+from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
 
 
@@ -75,7 +76,7 @@ def _for_kernel_form(plan: Plan, form: KernelForm) -> Plan:
 def fits(plan: Plan) -> bool:
     """Whether a plan keeps the memory bound, with room for its blocks and a change of layout."""
     p = plan.task
-    allowance = max(map(p.nbytes, ROLES[p.op])) * 9 // 8 + 24 * MIB // p.target.copies_per_device
+    allowance = max(map(p.nbytes, ROLES[p.op])) * 9 // 8 + budget(p.target)
     return not p.target.is_cpu or plan.copies <= allowance
 
 
@@ -98,8 +99,7 @@ def _with_rewrites(name: str, task: Task, chain: tuple[rewrites.Rewrite, ...]) -
     if lowering.obstacle(p) or not lowering.available(p):
         return None
     if p.groups > 1 and lowering.one_group_at_a_time(p):
-        apart = slicing.LoopOverGroups if p.target.is_cpu else slicing.GroupsSideBySide
-        chain += (apart(p, p.groups),)
+        chain += (slicing.groups_apart(p),)
         p = chain[-1].inner
     if _mirrors(lowering, p):
         chain += (_mirror(name, p),)

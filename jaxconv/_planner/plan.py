@@ -14,7 +14,6 @@ from jaxconv._arrays.loops import materialize
 from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner.rewrites import ReorderKernel, Rewrite
-from jaxconv._planner.slicing import SliceBatch
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import PASSES, ROLES, Op, Task
 from jaxconv._spec.sizes import MIB, Shape
@@ -98,7 +97,7 @@ class Plan:
         p = self.task
         if p.op not in PASSES or not p.target.runs_in_turn:
             return False
-        if any(isinstance(rewrite, SliceBatch) for rewrite in self.rewrites):
+        if any(rewrite.name in ("batch slices", "image slices") for rewrite in self.rewrites):
             return False  # Memory is short, and a conditional's operands must be stored whole.
         has_parts = p.op is not Op.FORWARD or self.schedule.workspace + self.copies > 0
         return has_parts and max(map(p.nbytes, ROLES[p.op])) >= MIB // 2

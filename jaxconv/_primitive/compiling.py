@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
-from jaxconv._primitive.leading_axes import Function
+from jaxconv._arrays.slices import Function
 from jaxconv._spec import dtypes
 from jaxconv._spec.target import PLATFORMS, Target
 

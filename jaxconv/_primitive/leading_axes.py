@@ -1,28 +1,25 @@
 """Runs a function of one batch axis on arrays that have several, or that `vmap` has mapped."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays.blocks import Block, Blocks
-from jaxconv._arrays.loops import materialize, write
+from jaxconv._arrays.slices import Function
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._planner.shards import rest
-from jaxconv._spec.sizes import Shape, known
+from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
-
-Function = Callable[..., Sequence[Array]]
 
 
 class Mapped(NamedTuple):
     """Which arrays have a leading axis. Other operands are shared, and other results are summed."""
 
-    operands: tuple[bool, ...]
-    results: tuple[bool, ...]
+    operands: tuple[Any, ...]
+    results: tuple[Any, ...]
 
 
 def over_axis(f: Function, mapped: Mapped, target: Target) -> Function:
@@ -55,40 +52,6 @@ def over_axis(f: Function, mapped: Mapped, target: Target) -> Function:
         return [(totals | stacked)[i] for i in range(len(mapped.results))]
 
     return in_turn if target.runs_in_turn else side_by_side
-
-
-def in_slices(f: Function, mapped: Mapped, held: int, target: Target) -> Function:
-    """`f` on slices of its batch, if `held` bytes for each example overfill a CPU's workspace."""
-
-    def shape(a: Any, batched: bool) -> Shape:
-        """An example is one row, since XLA would copy a whole array to move an axis of size 1."""
-        return (a.shape[0], math.prod(a.shape[1:])) if batched and target.runs_in_turn else a.shape
-
-    def compute(*arrays: Array) -> Sequence[Array]:
-        batch = next(a.shape[0] for a, m in zip(arrays, mapped.operands) if m)
-        most = max(target.workspace[1] // target.copies_per_device // max(held, 1), 1)
-        if not (held and target.is_cpu) or known(batch) <= most:
-            return f(*arrays)
-        size = next(size for size in range(most, 0, -1) if batch % size == 0)
-        operands = [(a, a.reshape(shape(a, m)), m) for a, m in zip(arrays, mapped.operands)]
-
-        def step(block: Block, totals: list[Array]) -> list[Array]:
-            def part(a: Array, rows: Array) -> Array:
-                bits = materialize(lambda: block.read(as_bits(rows)), target)
-                return from_bits(bits, a.dtype).reshape(size, *a.shape[1:])
-
-            parts = f(*(part(a, rows) if m else a for a, rows, m in operands))
-            return [
-                write(total, block.start, a.reshape(shape(a, m))) if m else total + a
-                for total, a, m in zip(totals, parts, mapped.results)
-            ]
-
-        like = jax.eval_shape(f, *arrays)
-        zeros = [jnp.zeros(shape(a, m), a.dtype) for a, m in zip(like, mapped.results)]
-        totals = Blocks((batch,), (size,)).fold(step, zeros)
-        return [total.reshape(a.shape) for total, a in zip(totals, like)]
-
-    return compute
 
 
 def over_shards(

@@ -15,10 +15,11 @@ from jax.interpreters import batching, partial_eval
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxconv._arrays import workarounds
+from jaxconv._arrays.slices import Function
 from jaxconv._planner import shards
 from jaxconv._planner.choose import plan
 from jaxconv._primitive import checkpoint, compiling, folding, widening
-from jaxconv._primitive.leading_axes import Function, Mapped, over_axis, over_shards
+from jaxconv._primitive.leading_axes import Mapped, over_axis, over_shards
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import PASSES, Op, Problem
 from jaxconv._spec.sizes import is_symbolic

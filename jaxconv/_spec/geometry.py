@@ -80,6 +80,10 @@ class Geometry:
     def extended(self) -> "Geometry":
         return self.map(Axis.extended)
 
+    def unpadded(self) -> "Geometry":
+        """The same windows over an image that already holds all its padding."""
+        return self.map(lambda a: a.replace(size=a.padded, low=0, high=0, mode="zeros"))
+
     def mirrored(self) -> "Geometry":
         return self.map(Axis.mirrored)
 
@@ -105,5 +109,14 @@ class Geometry:
             raise ValueError(
                 f"size {self.size} with padding {self.padding} gives "
                 f"{self.reach} positions per example, but there must be fewer than 2**31."
+            )
+        return self.check_copy(self.extended().pixels)
+
+    def check_copy(self, padded: int, room: int = 2**22) -> "Geometry":
+        """Returns `self` unless one channel's `padded` positions dwarf both it and its result."""
+        if padded > 4 * max(self.pixels, self.windows) + room:
+            raise ValueError(
+                f"a window of {self.span} would pad an input of size {self.size} to {padded:,} "
+                "values for each channel. Use a smaller window, or less padding."
             )
         return self

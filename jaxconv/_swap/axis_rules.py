@@ -4,14 +4,12 @@ Axis `i` of an operand is stored as axis `order[i]`. A rule takes that order, th
 and the operation's parameters. It returns None if the operation needs a real transpose.
 """
 
-import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxconv._arrays.gather import along_axis
-from jaxconv._ops.resample.steps import Steps
 from jaxconv._primitive import windowed
 from jaxconv._spec.sizes import Shape
 
@@ -131,21 +129,10 @@ def _reshape(order: Shape, shapes: list[Shape], params: Params) -> Reordered | N
 
 
 def _windowed(order: Shape, shapes: list[Shape], params: Params) -> Reordered | None:
-    """For jaxconv's own resampling, and for its pools of channels-first images."""
-    f, last = params["function"], len(order) - 1
-    n, cell, changes = len(f.axes), f.results[0], {}
-    if any(axis != f.batched for axis in f.axes):
-        return None
-    if isinstance(f.compute, Steps) and order[:n] == tuple(range(n)):
-        steps = f.compute.along([place - len(order) for place in order])
-        changes = {"compute": steps, "linear": (steps, steps.T)}
-    elif f.by_channel and n and shapes[0][-1] == 1 and order[n - 1] == last:
-        # Such a pool sees `(..., C, *size, 1)`, and runs as well on `(..., 1, *size, C)`.
-        order = (*range(n - 1), last, *range(n, last), n - 1)
-    else:
-        return None
-    results = (cell._replace(shape=stored(shapes[0][:n] + cell.shape, order)[n:]),)
-    return Reordered({"function": dataclasses.replace(f, results=results, **changes)}, order, order)
+    """A windowed operation of jaxconv's says itself how it runs in another order."""
+    f = params["function"]
+    found = all(axis == f.batched for axis in f.axes) and f.reorder(f, order, shapes[0])
+    return Reordered({"function": found[0]}, found[1], found[1]) if found else None
 
 
 RULES: dict[str, AxisRule] = {

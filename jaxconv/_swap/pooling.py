@@ -10,15 +10,14 @@ import jax
 from jax import Array, lax
 from jax.extend import core
 
-from jaxconv._ops.layout import Layout
-from jaxconv._ops.pool import functions
-from jaxconv._ops.pool.stages import Pool
+from jaxconv._ops.programs import compiled
 from jaxconv._primitive.operation import parts_per_axis
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import Shape, is_symbolic
 from jaxconv._spec.target import Target
+from jaxconv._windows.pool import Pool
 
 NAMES = {
     lax.reduce_window_max_p: "max pool",
@@ -63,17 +62,18 @@ def replacement(
     return ours
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@compiled(0, 1, 2)
 def jaxconv_pooling(primitive: core.Primitive, g: Geometry, first: int, *arrays: Array) -> Array:
     stop = first + g.rank
     channels = arrays[0].shape[stop:]
     *dy, x = (a.reshape(*a.shape[:stop], math.prod(channels)) for a in arrays)
-    pool = _OursOnCpu(g, channel_axes=channels)
+    pool, fixed = _OursOnCpu(channel_axes=channels), lax.stop_gradient(x)
     if dy:
-        result = functions.maximum_gradient(pool, x, *dy)
+        result = pool.run(pool.spread, g, x.dtype, fixed, *dy)
+    elif primitive is lax.reduce_window_max_p:
+        result = pool.run(pool.maximum, g, x.dtype, fixed, x)
     else:
-        f = functions.maximum if primitive is lax.reduce_window_max_p else functions.mean
-        result = f(pool, Layout(False, g.rank), x)  # With no divisor, a mean is a sum.
+        result = pool.run(pool.collect, g, x.dtype, x)
     return result.reshape(*result.shape[:-1], *channels)
 
 
@@ -87,33 +87,33 @@ class _OursOnCpu(Pool):
     channel_axes: Shape = ()
     keeps_batch_axes = True
 
-    def maximum(self, target: Target, _: Array, x: Array) -> list[Array]:
+    def maximum(self, target: Target, g: Geometry, _: Array, x: Array) -> list[Array]:
         if target.is_cpu:
-            return super().maximum(target, x, x)
-        return [self._by_lax(lax.reduce_window_max_p, x)]
+            return super().maximum(target, g, x, x)
+        return [self._by_lax(lax.reduce_window_max_p, g, x)]
 
-    def collect(self, target: Target, *arrays: Array) -> list[Array]:
+    def collect(self, target: Target, g: Geometry, *arrays: Array) -> list[Array]:
         if target.is_cpu:
-            return super().collect(target, *arrays)
+            return super().collect(target, g, *arrays)
         if len(arrays) == 1:
-            return [self._by_lax(lax.reduce_window_sum_p, *arrays)]
-        pool = functools.partial(self._by_lax, lax.reduce_window_max_p)
+            return [self._by_lax(lax.reduce_window_sum_p, g, *arrays)]
+        pool = functools.partial(self._by_lax, lax.reduce_window_max_p, g)
         return [jax.jvp(pool, arrays[:1], arrays[1:])[1]]
 
-    def spread(self, target: Target, *arrays: Array) -> list[Array]:
+    def spread(self, target: Target, g: Geometry, *arrays: Array) -> list[Array]:
         *x, dy = arrays
-        if target.is_cpu or (x and max(self.windows.dilation) > 1):  # lax lacks that gradient.
-            return super().spread(target, *arrays)
+        if target.is_cpu or (x and max(g.dilation) > 1):  # lax lacks that gradient.
+            return super().spread(target, g, *arrays)
         if x:
-            pool = functools.partial(self._by_lax, lax.reduce_window_max_p)
+            pool = functools.partial(self._by_lax, lax.reduce_window_max_p, g)
             return list(jax.vjp(pool, *x)[1](dy))
-        pool = functools.partial(self._by_lax, lax.reduce_window_sum_p)
-        image = jax.ShapeDtypeStruct((1, *self.windows.size, dy.shape[-1]), dy.dtype)
+        pool = functools.partial(self._by_lax, lax.reduce_window_sum_p, g)
+        image = jax.ShapeDtypeStruct((1, *g.size), dy.dtype)
         return list(jax.linear_transpose(pool, image)(dy))
 
-    def _by_lax(self, primitive: core.Primitive, x: Array) -> Array:
+    def _by_lax(self, primitive: core.Primitive, merged: Geometry, x: Array) -> Array:
         """The pool of a batch of one example, in the shape that lax was given."""
-        g = Geometry((*self.windows.axes, *(Axis(n, 1) for n in self.channel_axes)))
+        g = Geometry((*merged.axes[:-1], *(Axis(n, 1) for n in self.channel_axes)))
         y = primitive.bind(
             x.reshape(g.size),
             window_dimensions=g.kernel,
@@ -122,4 +122,4 @@ class _OursOnCpu(Pool):
             base_dilation=(1,) * g.rank,
             window_dilation=g.dilation,
         )
-        return y.reshape(1, *self.windows.out, x.shape[-1])
+        return y.reshape(1, *merged.out)

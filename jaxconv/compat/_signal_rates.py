@@ -10,26 +10,16 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jaxconv._arrays import workarounds
-from jaxconv._arrays.padding import continuation
-from jaxconv._ops.arguments import Compute, fill_for, pass_problem
-from jaxconv._ops.conv import run_pass
-from jaxconv._ops.layout import Layout
+from jaxconv._ops.arguments import fill_for
+from jaxconv._ops.filters.signals import MODES, at_rate, unless_zero
 from jaxconv._ops.names import Values
 from jaxconv._ops.operands import converted
 from jaxconv._ops.options import choice, integer
-from jaxconv._ops.programs import compiled
-from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Op
 from jaxconv._spec.sizes import INDEX_LIMIT, ceil_div
 from jaxconv.compat._scipy import drop_in, original
-from jaxconv.compat._slices import by_examples
 
-_COPIES = {"symmetric": "symmetric", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-_MODES = ("constant", *_COPIES, "smooth", "line", "antisymmetric", "antireflect")
 _BACKGROUNDS: dict[str, Any] = {"mean": jnp.mean, "median": jnp.median}
 _BACKGROUNDS |= {"minimum": jnp.min, "maximum": jnp.max}
 
@@ -57,7 +47,7 @@ def upfirdn(
     """
     h, x = _taps("h", h), converted("x", x)
     up, down = (_rate(name, value) for name, value in (("up", up), ("down", down)))
-    axis, mode = normalize_axis_index(axis, x.ndim), choice("mode", mode, _MODES)
+    axis, mode = normalize_axis_index(axis, x.ndim), choice("mode", mode, MODES)
     out = max(ceil_div((x.shape[axis] - 1) * up + len(h), down), 0)
     return _resample(h, x, up, down, axis, mode, cval, 0, out)
 
@@ -86,14 +76,14 @@ def resample_poly(
     if up == down:
         return x
     axis = normalize_axis_index(axis, x.ndim)
-    if padtype not in (allowed := [*_MODES, *_BACKGROUNDS]):
+    if padtype not in (allowed := [*MODES, *_BACKGROUNDS]):
         raise ValueError(f"padtype must be one of {allowed}, got {padtype!r}.")
     if isinstance(window, list | np.ndarray | jax.Array):
         h: Any = _taps("window", window) * up
     else:
         h = _low_pass(up, down, window, x.dtype if dtypes.kind(x.dtype) >= dtypes.FLOAT else float)
     place = (len(h) - 1) // 2, ceil_div(x.shape[axis] * up, down)
-    if padtype in _MODES:
+    if padtype in MODES:
         return _resample(h, x, up, down, axis, padtype, 0 if cval is None else cval, *place)
     x = x.astype(_result_type(h.real, x))
     background = _BACKGROUNDS[padtype](x, axis, keepdims=True)
@@ -132,13 +122,12 @@ def _result_type(h: Any, x: Array) -> np.dtype:
     return dtypes.canonical(wide)
 
 
-def _resample(h: Any, x: Array, *options: Any) -> Array:
-    """`options` are `(up, down, axis, mode, cval, skipped, out)`.
-
-    It returns `out` values, of which the first lies `skipped` places into the filtered signal.
-    """
-    up, down, axis, mode, cval, skipped, out = options
+def _resample(
+    h: Any, x: Array, up: int, down: int, axis: int, mode: str, cval: Any, skipped: int, out: int
+) -> Array:
+    """`out` values, of which the first lies `skipped` places into the filtered signal."""
     dtype, n = _result_type(h, x), x.shape[axis]
+    down = down if out > 1 else 1
     if max(n, out) + 2 * (len(h) + up + down) >= INDEX_LIMIT:
         raise ValueError(
             f"{n:,} samples would become {out:,} with up={up:,} and down={down:,}, but there must "
@@ -146,52 +135,11 @@ def _resample(h: Any, x: Array, *options: Any) -> Array:
         )
     if n < (mode != "constant") + (mode in ("smooth", "line", "reflect", "antireflect")):
         raise ValueError(f"{mode!r} cannot extend a signal of {n} samples. Use 'constant'.")
-    fill = fill_for("cval", cval, dtype) if mode == "constant" else None
-    if isinstance(fill, np.ndarray) and not fill:
-        fill = None
-    margin = 0 if mode == "constant" and fill is None else ceil_div(len(h) + down, up)
-    low = len(h) - 1 - skipped - margin * up
-    windows = Axis(n + 2 * margin, len(h), down, 1, low, inflation=up).fitted(out)
-    if 0 in (out, x.size + margin):
-        return jnp.zeros((*x.shape[:axis], out, *x.shape[axis + 1 :]), dtype)
-    return _run(h, x, fill, windows, axis, mode)
-
-
-@compiled(3, 4, 5)
-def _run(h: Array, x: Array, fill: Array | None, windows: Axis, axis: int, mode: str) -> Array:
-    dtype, given = _result_type(h, x), max(h.dtype, x.dtype, key=dtypes.kind)
-    precision = dtypes.precision_for(dtypes.precision(None, unset="highest"), given, dtype)
-    options = Compute.parse(1, precision, None, "auto", None, True)
-
-    def compute(x: Array, kernel: Array, *fill: Array) -> Array:
-        x = x.astype(dtype)
-        margin = (windows.size - x.shape[-1]) // 2
-        if fill:
-            x = workarounds.pad(x, fill[0], [*[(0, 0, 0)] * (x.ndim - 1), (margin, margin, 0)])
-        elif margin:
-            head = _beyond(x[..., ::-1], margin, mode)[..., ::-1]
-            x = workarounds.between(head, x, _beyond(x, margin, mode), x.ndim - 1)
-        p = pass_problem(Op.FORWARD, Geometry((windows,)), 1, 1, (x, kernel), options)
-        return run_pass(p, Layout(False, 1), x[..., None], kernel)[..., 0]
-
-    x, kernel = jnp.moveaxis(gathered(x, [axis]), axis, -1), h.astype(dtype)[::-1, None, None]
-    y = by_examples(compute, x.ndim - 1, x, kernel, *jax.tree.leaves(fill))
-    return jnp.moveaxis(y, -1, axis)
-
-
-def _beyond(x: Array, length: int, mode: str) -> Array:
-    """The `length` samples that follow `x` along its last axis."""
-    if mode in _COPIES:
-        return continuation(x, x.ndim - 1, _COPIES[mode], length)
-    n, first, last = x.shape[-1], x[..., :1], x[..., -1:]
-    at = np.arange(length).reshape(*[1] * (x.ndim - 1), length)
-    if mode in ("smooth", "line"):
-        slope = last - x[..., -2:-1] if mode == "smooth" else (last - first) / (n - 1)
-        return last + slope * (at + 1).astype(x.dtype)
-    if mode == "antisymmetric":
-        mirrored = continuation(x, x.ndim - 1, "symmetric", length)
-        return jnp.where(at // n % 2 == 0, -mirrored, mirrored)
-    # Each copy is the one before, turned about its last point. Two turns shift the signal upward.
-    mirrored, turns = continuation(x, x.ndim - 1, "reflect", length), at // (n - 1) + 1
-    shift = jnp.where(turns > 1, (last - first) * (turns // 2 * 2).astype(x.dtype), 0)
-    return jnp.where(turns % 2 == 1, 2 * last - mirrored, mirrored) + shift
+    fill = unless_zero(fill_for("cval", cval, dtype)) if mode == "constant" else None
+    shape = (*x.shape[:axis], out, *x.shape[axis + 1 :])
+    if 0 in shape or (n == 0 and fill is None):
+        return jnp.zeros(shape, dtype)
+    if n == 0:  # All that it reads is `fill`, as it would of one more sample.
+        x, n = jnp.full((*shape[:axis], 1, *shape[axis + 1 :]), fill_for("cval", cval, dtype)), 1
+    windows = Axis(n, len(h), down, 1, len(h) - 1 - skipped, inflation=up).fitted(out)
+    return at_rate(h, x, fill, windows, axis, mode, dtype)

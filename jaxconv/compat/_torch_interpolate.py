@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -90,19 +89,22 @@ class _Interpolation(NamedTuple):
 
     def along(self, size: int, out: int, factor: float | None, real: type) -> band.Band:
         """Positions are rounded to `real`, as in PyTorch, so that a tie picks the same pixel."""
-        outputs = band.outputs(out, real)
         scale = real(size) / real(out) if factor is None else real(1 / factor)
-        if self.mode not in _RANKS:
-            return band.nearest(size, (outputs + 0.5 * (self.mode == "nearest-exact")) * scale)
         if self.align_corners:
             scale = real(size - 1) / real(max(out - 1, 1)) * (out > 1)
+
+        def place(shift: float) -> band.Place:
+            return lambda i: (i.astype(real) + shift) * scale
+
+        if self.mode not in _RANKS:
+            return band.nearest(size, out, place(0.5 * (self.mode == "nearest-exact")))
         if self.antialias:  # Here `align_corners` changes the scale, but not the origin.
             name = {"bilinear": "linear", "bicubic": "cubic", "lanczos": "lanczos3"}[self.mode]
-            centres = ((outputs + 0.5) * scale).astype(float) - 0.5
-            return band.filtered(size, centres, name, max(float(scale), 1))
-        centres = outputs * scale if self.align_corners else band.centres(outputs, scale)
+            middle, stretch = place(0.5), max(float(scale), 1)
+            return band.filtered(size, out, lambda i: middle(i).astype(float) - 0.5, name, stretch)
+        centres = place(0) if self.align_corners else band.centres(scale)
         name = "sharp cubic" if self.mode == "bicubic" else "linear"
-        return band.filtered(size, centres, name, repeat_edge=True)
+        return band.filtered(size, out, centres, name, repeat_edge=True)
 
     @property
     def keeps_equal_sizes(self) -> bool:
@@ -120,8 +122,7 @@ def _interpolate(out: Shape, factors: Any, method: _Interpolation, x: Array) -> 
         if n != m or not (factor in (None, 1) or method.keeps_equal_sizes)
     }
     if x.dtype != np.uint8 or method.mode not in _RANKS:
-        return resample(x, bands)
+        return resample(x, bands, x.dtype)
     for axis in reversed(bands):  # PyTorch rounds and clips after each axis.
-        wide = resample(x.astype(np.float32), {axis: bands[axis]})
-        x = jnp.floor(wide + 0.5).clip(0, 255).astype(np.uint8)
+        x = resample(x, {axis: bands[axis]}, x.dtype)
     return x

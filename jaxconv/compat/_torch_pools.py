@@ -10,7 +10,6 @@ from jaxconv._ops.names import Operand
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Window, each_axis, integer, sizes
 from jaxconv._ops.pool.functions import indices, maximum, mean
-from jaxconv._ops.pool.stages import Pool
 from jaxconv._ops.pool.unpool import unpool
 from jaxconv._ops.resample import adaptive
 from jaxconv._spec.axis import Axis
@@ -54,8 +53,8 @@ def max_pool(
     input = as_array("input", input)
     g = _windows(input, rank, kernel_size, stride, padding, dilation)
     g = g.map(_with_partial_window) if ceil_mode else g
-    operands = Pool(g.check()), Layout(True, rank), input
-    return (maximum(*operands), indices(*operands)) if return_indices else maximum(*operands)
+    y = maximum(g.check(), Layout(True, rank), input)
+    return (y, indices(g, input)) if return_indices else y
 
 
 def avg_pool(
@@ -73,18 +72,12 @@ def avg_pool(
     input = as_array("input", input)
     floor = _windows(input, rank, kernel_size, stride, padding, 1)
     g = (floor.map(_with_partial_window) if ceil_mode else floor).check()
-    pool = Pool(g, counted=g)
-    if divisor_override is not None:
-        if integer("divisor_override", divisor_override, 1 - INDEX_LIMIT) == 0:
-            raise ValueError("divisor_override must not be 0. For a plain sum, pass 1.")
-        pool = Pool(g, int(divisor_override))
-    elif count_include_pad:  # The padding counts, but not the overhang of a partial window.
-        padded = (
-            a.replace(size=f.padded, low=0, high=a.high - f.high)
-            for a, f in zip(g.axes, floor.axes)
-        )
-        pool = Pool(g, counted=Geometry(tuple(padded)))
-    return mean(pool, Layout(True, rank), input)
+    if divisor_override is None:  # The padding may count, but never a partial window's overhang.
+        counted = tuple(pair if count_include_pad else (0, 0) for pair in floor.padding)
+        return mean(g, Layout(True, rank), 1, counted, input)
+    if integer("divisor_override", divisor_override, 1 - INDEX_LIMIT) == 0:
+        raise ValueError("divisor_override must not be 0. For a plain sum, pass 1.")
+    return mean(g, Layout(True, rank), int(divisor_override), None, input)
 
 
 def _adaptive_size(input: Operand, rank: int, output_size: Any) -> Shape:

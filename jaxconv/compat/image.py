@@ -1,6 +1,8 @@
 """`jax.image.resize`, at a cost that grows with the pixels and not with the square of a side."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -51,24 +53,28 @@ def _resize(shape: Shape, method: ResizeMethod, antialias: bool, image: Array) -
     sizes = {axis: pair for axis, pair in enumerate(zip(image.shape, shape)) if pair[0] != pair[1]}
     if any(is_symbolic(n) or n == 0 for pair in sizes.values() for n in pair):
         return jax.image.resize(image, shape, method, antialias)  # A band needs its sizes.
-    if method is not ResizeMethod.NEAREST:
-        image = jax.image.resize(image, image.shape, method)  # This only promotes integers.
-    return resample(image, {axis: _band(*pair, method, antialias) for axis, pair in sizes.items()})
+    dtype = jax.image.resize(image, image.shape, method).dtype  # This only promotes integers.
+    bands = {axis: _band(*pair, method, antialias) for axis, pair in sizes.items()}
+    return resample(image, bands, dtype)
 
 
 def _band(size: int, out: int, method: ResizeMethod, antialias: bool) -> band.Band:
     """Positions are rounded as JAX rounds them, so that the two agree on long axes too."""
     if method is ResizeMethod.NEAREST:
-        band.check_size(out)
-        # Which pixel wins a tie depends on how XLA divides, and so on its version.
-        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            pixels = jax.image.resize(jax.device_put(np.arange(size, dtype="i4")), (out,), method)
-        return band.nearest(size, jax.device_get(pixels))
-    real = jax.dtypes.canonicalize_dtype(float).type
-    outputs, scale = band.outputs(out, real), real(1 / (out / size))
+        return band.nearest(size, out, functools.partial(_nearest, size, out))
+    scale = dtypes.canonical(float).type(1 / (out / size))
     if method is ResizeMethod.AREA:
-        return band.boxes(size, outputs * scale, outputs * scale + scale)
-    centres, stretch = band.centres(outputs, scale), max(float(scale), 1) if antialias else 1
+        return band.boxes(size, out, scale)
+    centres, stretch = band.centres(scale), max(float(scale), 1) if antialias else 1
     if method is ResizeMethod.CUBIC_PYTORCH and not antialias:
-        return band.filtered(size, centres, "sharp cubic", repeat_edge=True)
-    return band.filtered(size, centres, method.name.lower().removesuffix("_pytorch"), stretch)
+        return band.filtered(size, out, centres, "sharp cubic", repeat_edge=True)
+    return band.filtered(size, out, centres, method.name.lower().removesuffix("_pytorch"), stretch)
+
+
+def _nearest(size: int, out: int, outputs: Any) -> Any:
+    """Which pixel wins a tie depends on how XLA divides, so XLA computes a table too."""
+    if not isinstance(outputs, np.ndarray):
+        return (outputs.astype(np.float32) + 0.5) * size / out
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        pixels = jax.device_put(np.arange(size, dtype="i4"))
+        return jax.device_get(jax.image.resize(pixels, (out,), "nearest"))[outputs]

@@ -16,15 +16,8 @@ from jax.typing import ArrayLike
 
 from jaxconv._ops.names import Values
 from jaxconv._ops.options import each_axis
-from jaxconv.compat._ndimage import filters, gaussian, linear
-from jaxconv.compat._ndimage.arguments import (
-    by_axis,
-    checked_by_scipy,
-    filtered_axes,
-    is_traced,
-    numbers,
-)
-from jaxconv.compat._scipy import drop_in
+from jaxconv.compat._ndimage import filters, gaussian
+from jaxconv.compat._ndimage.arguments import by_axis, filtered_axes, is_traced, like_scipy, numbers
 
 __all__ = [
     "convolve",
@@ -42,8 +35,7 @@ __all__ = [
 ]
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def correlate(
     input: Values,
     weights: Values,
@@ -66,8 +58,7 @@ def correlate(
     return filters.in_turn(input, [stage], output)
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def convolve(
     input: Values,
     weights: Values,
@@ -83,8 +74,7 @@ def convolve(
     return filters.in_turn(input, [stage], output)
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def correlate1d(
     input: Values,
     weights: Values,
@@ -99,8 +89,7 @@ def correlate1d(
     return filters.in_turn(input, [stage], output)
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def convolve1d(
     input: Values,
     weights: Values,
@@ -115,8 +104,7 @@ def convolve1d(
     return filters.in_turn(input, [stage], output)
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def gaussian_filter1d(
     input: Values,
     sigma: ArrayLike,
@@ -134,8 +122,7 @@ def gaussian_filter1d(
     return filters.in_turn(input, [filters.along_line(weights, axis, mode, cval)], output)
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def gaussian_filter(
     input: Values,
     sigma: Any,
@@ -166,8 +153,7 @@ def gaussian_filter(
     return filters.in_turn(input, stages, output)
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def sobel(
     input: Values,
     axis: int = -1,
@@ -182,8 +168,7 @@ def sobel(
     return filters.in_turn(input, [filters.along_line(*line, cval) for line in lines], output)
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def laplace(
     input: Values,
     output: Any = None,
@@ -198,8 +183,7 @@ def laplace(
     return functools.reduce(jnp.add, (filters.in_turn(input, each, output) for each in stages))
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def uniform_filter(
     input: Values,
     size: Any = 3,
@@ -214,12 +198,11 @@ def uniform_filter(
 
     A NaN stays in the windows that cover it. SciPy's running sum carries it to the end of the line.
     """
-    mean = functools.partial(linear.mean, cval=cval)
+    mean = functools.partial(filters.mean, cval)
     return filters.in_turn(input, filters.over_box(mean, input, size, mode, origin, axes), output)
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def maximum_filter(
     input: Values,
     size: Any = None,
@@ -236,8 +219,7 @@ def maximum_filter(
     return filters.in_turn(input, stages, output)
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def minimum_filter(
     input: Values,
     size: Any = None,
@@ -254,8 +236,7 @@ def minimum_filter(
     return filters.in_turn(input, stages, output)
 
 
-@drop_in("ndimage")
-@checked_by_scipy
+@like_scipy
 def median_filter(
     input: Values,
     size: Any = None,

@@ -18,13 +18,11 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxconv._arrays import workarounds
-from jaxconv._ops.arguments import Compute, fill_for, forward_problem
-from jaxconv._ops.conv import run_pass
+from jaxconv._ops.arguments import fill_for
+from jaxconv._ops.filters.signals import convolved, unless_zero
 from jaxconv._ops.names import Values
 from jaxconv._ops.operands import converted
 from jaxconv._ops.programs import compiled
-from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
 from jaxconv.compat._scipy import drop_in, original
@@ -212,9 +210,7 @@ def _filter_2d(in1: Any, in2: Any, call: _Filtering, boundary: Any, fillvalue: A
         raise ValueError("in1 and in2 must not both be bool. To count, pass in1.astype(int).")
     _check_name("boundary", boundary, _BOUNDARIES)
     padding_mode = _BOUNDARIES[boundary]
-    fill = fill_for("fillvalue", fillvalue, dtype) if padding_mode == "zeros" else None
-    if isinstance(fill, np.ndarray) and not fill:
-        fill = None
+    fill = unless_zero(fill_for("fillvalue", fillvalue, dtype)) if padding_mode == "zeros" else None
     if call.mode != "valid":
         return _filter(a, b, call._replace(padding_mode=padding_mode), fill)
     y = _filter(a, b, call)
@@ -255,17 +251,8 @@ def _filter(a: Array, b: Array, call: _Filtering, fill: Array | None = None) -> 
     if a.ndim == 0:
         return a * b
     part = call.part(a.shape, b.shape)
-    algorithm = "fft" if call.transforms(a, b) else "auto"
+    by_fft = call.transforms(a, b)
     if b.size > a.size and call.padding_mode == "zeros" and fill is None:
         a, b = b, a  # Convolution commutes, and its time follows the number of taps.
     padding = [(k - 1 - r.start, r.stop - n) for n, k, r in zip(a.shape, b.shape, part)]
-    if fill is not None:
-        a = workarounds.pad(gathered(a, range(a.ndim)), fill, [(*pair, 0) for pair in padding])
-        padding = [(0, 0)] * a.ndim
-    x, kernel = a[..., None], jnp.flip(b)[..., None, None]
-    compute = Compute.parse(1, call.precision, None, algorithm, None, True)
-    p, axes = forward_problem(
-        x, kernel, (1, padding, 1, call.padding_mode), "channels_last", compute
-    )
-    y = run_pass(p.replace(skips_padding=algorithm == "auto"), axes, x, kernel)
-    return y[..., 0].astype(dtype)
+    return convolved(a, b, padding, call.padding_mode, fill, call.precision, by_fft).astype(dtype)

@@ -11,8 +11,8 @@ import pytest
 import scipy.ndimage
 import skimage.data
 
+from jaxconv._ops.filters import ranks
 from jaxconv.compat import ndimage
-from jaxconv.compat._ndimage import ranks
 from tests.cases import pick
 from tests.helpers import (
     assert_close,

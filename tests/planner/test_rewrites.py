@@ -1,13 +1,12 @@
 """Each rewrite keeps the results of all three passes."""
 
 import functools
-from unittest import mock
 
 import pytest
 
 from jaxconv import conv, explain
 from tests import reference
-from tests.helpers import assert_close, on_cpu, random, with_gradients
+from tests.helpers import assert_close, budget, on_cpu, random, with_gradients
 
 ZEROS = ("zeros",) * 2
 
@@ -38,7 +37,7 @@ def test_taps_that_read_only_padding(rng, algorithm, stride):
 @pytest.mark.parametrize("algorithm", ["im2col", "depthwise"])
 def test_slices_of_a_batch_that_they_do_not_divide(rng, algorithm):
     w = reference.Windows((7, 5), (2, 3), (1, 2), (30, 20), ((16, 15), (21, 20)), ("reflect",) * 2)
-    with mock.patch("jaxconv._planner.arrange.MIB", 5000):  # Room for two or three examples.
+    with budget(120_000):  # Room for two or three examples.
         check(rng, w, 7, 3, 6, "batch slices", groups=3, algorithm=algorithm)
 
 
@@ -48,7 +47,7 @@ def test_slices_of_a_batch_that_they_do_not_divide(rng, algorithm):
 def test_slices_of_the_channels(rng, groups):
     modes = ("circular", "symmetric")
     w = reference.Windows((7, 5), (2, 3), (1, 2), (30, 20), ((16, 15), (21, 20)), modes)
-    with mock.patch("jaxconv._planner.arrange.MIB", 4000):  # Room for half of an example.
+    with budget(96_000):  # Room for half of an example.
         check(rng, w, 3, 12, 18, "channel slices", groups=groups, algorithm="im2col")
 
 

@@ -5,7 +5,6 @@ In bfloat16, 256 + 1 is 256. In float16, parts of 80,000 and -80,000 are infinit
 
 import functools
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxconv
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv.compat import torch as compat_torch
-from tests.helpers import assert_close, cpu_mesh, on_cpu, shaped, with_gradients
+from tests.helpers import assert_close, budget, cpu_mesh, on_cpu, shaped, with_gradients
 
 P = functools.partial
 
@@ -42,7 +41,7 @@ def test_across_blocks(algorithm):
 @on_cpu
 def test_across_slices_of_the_batch():
     f = P(jaxconv.conv, padding=(1,), padding_mode="reflect")
-    with mock.patch("jaxconv._planner.arrange.MIB", 1):
+    with budget(24):
         plan = jaxconv.explain(X, KERNEL, **f.keywords)
         assert "batch slices" in plan.steps[2].rewrites
         assert_zero(with_gradients(f)(X, KERNEL, jnp.pad(DY, [(0, 0), (1, 1), (0, 0)]))[2])

@@ -27,7 +27,7 @@ def convolve(x: Array, kernel: Array, g: Geometry) -> Array:
     signed = x.dtype == np.int8
     if signed:  # Its padding must move too.
         x = pad_zeros(x, g.padding).view(np.uint8) ^ np.uint8(128)
-        g = g.map(lambda a: a.replace(size=a.padded, low=0, high=0))
+        g = g.unpadded()
 
     def once(kernel: Array) -> Array:
         bias = [-128 * _totals(kernel).astype(FLOAT32)] if signed else []

@@ -17,8 +17,8 @@ from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import integer
 from jaxconv._primitive import windowed
-from jaxconv._primitive.leading_axes import Mapped
 from jaxconv._spec import dtypes
+from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Problem
 from jaxconv._spec.sizes import INDEX_LIMIT
 
@@ -90,8 +90,8 @@ def deform_conv(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _convolve(p: Problem, axes: Layout, offset_groups: int, *given: Any) -> Array:
-    roles = zip(("x", "kernel", "y", "y"), given)
-    arrays = [axes.inward(role, a) for role, a in roles if a is not None]
+    pairs = zip(("x", "kernel", "y", "y"), given)
+    arrays = [axes.inward(role, a) for role, a in pairs if a is not None]
     batch = p.batch_shape(arrays[0].shape)
     if 0 in (*arrays[0].shape, *arrays[1].shape):
         return axes.outward(jnp.zeros(p.shape("y", batch), p.dtype))
@@ -101,14 +101,8 @@ def _convolve(p: Problem, axes: Layout, offset_groups: int, *given: Any) -> Arra
     operands = [x, kernel.astype(p.operand_dtype), *shifts]
     shift_size = max(math.prod(a.shape[len(batch) :]) for a in shifts)
     layer, pixels = Deformation(p, offset_groups), p.geometry.extended().pixels
-    f = windowed.Windowed(
-        "deform_conv",
-        layer.forward,
-        Mapped(tuple(i != 1 for i in range(len(operands))), (True,)),  # All but the kernel.
-        (windowed.Cell(p.shape("y", ()), p.dtype),),
-        rows=pixels * offset_groups,
-        held=max(pixels * p.channels, shift_size) * p.accumulator.itemsize,
-        vjp=layer.vjp,
-        like=p,
-    )
-    return axes.outward(windowed.run(f, len(batch), *operands)[0])
+    size = 3 * max(pixels * p.channels, shift_size) * p.accumulator.itemsize
+    roles, cell = f"b-{'b' * len(shifts)}y", windowed.Cell(p.shape("y", ()), p.dtype)
+    rest = {"held": lambda *_: size, "vjp": layer.vjp, "like": p}
+    y = windowed.run("deform_conv", layer.forward, Geometry(()), roles, cell, *operands, **rest)
+    return axes.outward(y)

@@ -39,13 +39,13 @@ class Deformation:
     problem: Problem
     offset_groups: int
 
-    def forward(self, target: Target, *operands: Array) -> list[Array]:
+    def forward(self, target: Target, _: Any, *operands: Array) -> list[Array]:
         p = self._task(operands[0].shape[0], target)
         if p.empty:
             return [jnp.zeros(p.result_shape, p.dtype)]
         return [_forward(p, *self._reshaped(*operands))]
 
-    def vjp(self, target: Target, *arrays: Array) -> Sequence[Array]:
+    def vjp(self, target: Target, _: Any, *arrays: Array) -> Sequence[Array]:
         """From the operands and `dy`, the gradient of each operand. 16-bit floats give float32."""
         *operands, dy = arrays
         p = self._task(dy.shape[0], target)

@@ -1,8 +1,7 @@
-"""`max_pool` and `avg_pool`, and the same pools on checked windows for `compat` and `swap`."""
+"""`max_pool` and `avg_pool`, and the same pools on checked windows for `compat`."""
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -11,14 +10,12 @@ from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Window
-from jaxconv._ops.pool.stages import Pool
-from jaxconv._ops.pool.taps import lowest
 from jaxconv._ops.programs import compiled
-from jaxconv._primitive import windowed
-from jaxconv._primitive.leading_axes import Mapped
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import is_symbolic
+from jaxconv._windows.large_windows import pixels
+from jaxconv._windows.pool import Pool, live
 
 
 def max_pool(
@@ -53,7 +50,7 @@ def max_pool(
     """
     x = as_array("x", x)
     g, axes = _place(x, kernel_size, stride, padding, dilation, padding_mode, layout)
-    return maximum(Pool(g), axes, x)
+    return maximum(g, axes, x)
 
 
 def avg_pool(
@@ -88,7 +85,8 @@ def avg_pool(
     if not isinstance(count_padding, bool | np.bool_):
         raise TypeError(f"count_padding must be True or False, and static, got {count_padding!r}.")
     g, axes = _place(x, kernel_size, stride, padding, dilation, padding_mode, layout)
-    return mean(Pool(g, g.taps) if count_padding else Pool(g, counted=g), axes, x)
+    counted = tuple((0, 0) if a.mode == "zeros" else (a.low, a.high) for a in g.axes)
+    return mean(g, axes, g.taps, None, x) if count_padding else mean(g, axes, 1, counted, x)
 
 
 def _place(
@@ -108,49 +106,22 @@ def require_order(dtype: np.dtype) -> None:
 
 
 @compiled(0, 1)
-def maximum(pool: Pool, axes: Layout, x: Array) -> Array:
+def maximum(g: Geometry, axes: Layout, x: Array) -> Array:
     require_order(x.dtype)
-    x = axes.planes_inward(x)
-    return axes.planes_outward(_run(pool, pool.maximum, lax.stop_gradient(x), x))
+    x, pool = axes.planes_inward(x), Pool()
+    return axes.planes_outward(pool.run(pool.maximum, g, x.dtype, lax.stop_gradient(x), x))
 
 
-@compiled(0, 1)
-def mean(pool: Pool, axes: Layout, x: Array) -> Array:
-    return axes.planes_outward(_run(pool, pool.collect, axes.planes_inward(x)))
+@compiled(0, 1, 2, 3)
+def mean(g: Geometry, axes: Layout, divisor: int, counted: Any, x: Array) -> Array:
+    """`divisor` and `counted` are those of `Pool`."""
+    x, pool = axes.planes_inward(x), Pool(divisor, counted)
+    return axes.planes_outward(pool.run(pool.collect, g, dtypes.floating(x.dtype), x))
 
 
-@compiled(0, 1)
-def indices(pool: Pool, axes: Layout, x: Array) -> Array:
-    """For each value of `maximum`, the row-major number of its pixel, as int32."""
-    return axes.planes_outward(_run(pool, pool.locate, lax.stop_gradient(axes.planes_inward(x))))
-
-
-def maximum_gradient(pool: Pool, x: Array, dy: Array) -> Array:
-    """Channels last, the gradient of `maximum` at `x`."""
-    return _run(pool, pool.spread, lax.stop_gradient(x), dy)
-
-
-def _run(pool: Pool, program: windowed.Program, *arrays: Array) -> Array:
-    """One of the programs of `pool`, on channels-last arrays with any batch axes."""
-    g, (*_, channels), dtype = pool.windows, arrays[0].shape, arrays[0].dtype
-    size, linear = g.out, (pool.collect, pool.spread)
-    if program == pool.spread:
-        size, linear = g.size, linear[::-1]
-    batch = arrays[0].shape[: -g.rank - 1]
-    result = dtype if program == pool.maximum else dtypes.floating(dtype)
-    if program == pool.locate:
-        result = dtypes.INT32
-    if 0 in arrays[0].shape:
-        fill = lowest(dtype) if program == pool.maximum else 0
-        return jnp.full((*batch, *size, channels), fill, result)
-    f = windowed.Windowed(
-        "pooling",
-        program,
-        Mapped((True,) * len(arrays), (True,)),
-        (windowed.Cell((*size, channels), result),),
-        rows=max(g.extended().pixels, g.windows),
-        linear=linear,
-        by_channel=True,
-        keeps_batch_axes=pool.keeps_batch_axes,
-    )
-    return windowed.run(f, len(batch), *arrays)[0]
+@compiled(0)
+def indices(g: Geometry, x: Array) -> Array:
+    """For each maximum of planes with zero padding, the row-major number of its pixel, as int32."""
+    planes, pool = lax.stop_gradient(x)[..., None], Pool()
+    won = pool.run(pool.locate, g, dtypes.INT32, planes)
+    return pixels(won, live(g))[..., 0]

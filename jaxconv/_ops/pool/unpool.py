@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import windowed
-from jaxconv._primitive.leading_axes import Mapped
 from jaxconv._spec import dtypes
+from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import INDEX_LIMIT, Shape
 from jaxconv._spec.target import Target
 
@@ -45,10 +45,9 @@ def _unpool(size: Shape, indices: Array, values: Array) -> Array:
     if 0 in values.shape:
         return jnp.zeros((*values.shape[: -len(size)], *size), values.dtype)
     indices = indices if indices.dtype.itemsize >= 4 else indices.astype(np.int32)
-    planes, mapped = _Planes(size), Mapped((True, True), (True,))
-    cell, pair = windowed.Cell(size, values.dtype), (planes.place, planes.take)
-    f = windowed.Windowed("unpooling", pair[0], mapped, (cell,), 1, 8 * math.prod(size), pair)
-    return windowed.run(f, values.ndim - len(size), indices, values)[0]
+    planes, cell = _Planes(size), windowed.Cell(size, values.dtype)
+    rest = {"held": lambda *_: 24 * math.prod(size), "linear": (planes.place, planes.take)}
+    return windowed.run("unpool", planes.place, Geometry(()), "bby", cell, indices, values, **rest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,15 +56,19 @@ class _Planes:
 
     size: Shape
 
-    def place(self, _: Target, indices: Array, values: Array) -> list[Array]:
+    def place(self, target: Target, _: Geometry, indices: Array, values: Array) -> list[Array]:
         def one(indices: Array, values: Array) -> Array:
+            if target.is_cpu:  # Its scatter runs in order, and so keeps the last value too.
+                zeros = jnp.zeros(math.prod(self.size), values.dtype).at[indices]
+                placed = zeros.set(values, wrap_negative_indices=False)
+                return self._checked(placed, indices).reshape(self.size)
             last = self._last(indices)
             placed = jnp.where(last >= 0, values.ravel()[last], jnp.zeros((), values.dtype))
             return self._checked(placed, indices).reshape(self.size)
 
         return [jax.vmap(one)(indices, values)]
 
-    def take(self, _: Target, indices: Array, planes: Array) -> list[Array]:
+    def take(self, target: Target, _: Geometry, indices: Array, planes: Array) -> list[Array]:
         """The transpose of `place`."""
 
         def one(indices: Array, plane: Array) -> Array:

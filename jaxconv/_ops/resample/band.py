@@ -1,113 +1,111 @@
-"""The matrix that resamples one axis. It is built in NumPy, while JAX traces."""
+"""The matrix that resamples one axis, as a rule for its rows.
+
+A short axis gets tables, which NumPy builds while JAX traces. For a long one they would dwarf the
+signal, so JAX evaluates the same rule, a block of outputs at a time.
+"""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy import sparse  # type: ignore[import-untyped]
 
-Filter = Callable[[np.ndarray], np.ndarray]  # From distances in pixels to weights.
+Filter = Callable[[Any], Any]  # From distances in pixels to weights.
+Place = Callable[[Any], Any]  # From the numbers of outputs, as int64, to where they lie.
 
-_MOST_WEIGHTS = 2**26
+_LONGEST_TABLE = 2**19
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Band:
     """`y[i] = sum(matrix[i, j] * x[j])`. An output does not read a pixel whose weight is zero."""
 
-    matrix: sparse.csr_array = dataclasses.field(repr=False)
+    size: int
+    out: int
+    width: int  # How many neighbouring pixels an output may read.
+    first: Place = dataclasses.field(repr=False)  # The first of them. It may lie beyond an edge.
+    # From outputs `(n, 1)` and their pixels `(n, width)` to the weights. None makes each a copy.
+    weigh: Callable[[Any, Any], Any] | None = dataclasses.field(default=None, repr=False)
 
-    @classmethod
-    def of(cls, size: int, pixels: np.ndarray, weights: np.ndarray) -> "Band":
-        """From a row of each for every output. A pixel beyond an edge stands for that edge."""
-        outputs = np.indices(pixels.shape)[0]
-        entries = np.where(abs(weights) > 1e-12, weights, 0).ravel()  # sin(pi) is not quite zero.
-        places = outputs.ravel(), pixels.clip(0, size - 1).ravel()
-        matrix = sparse.csr_array((entries, places), (len(pixels), size))
-        matrix.eliminate_zeros()
-        return cls(matrix)
-
-    @property
-    def out(self) -> int:
-        return self.matrix.shape[0]
+    def __post_init__(self) -> None:
+        if self.width > 2**24 or self.out * self.width > 2**30:
+            raise ValueError(
+                f"resampling from {self.size:,} to {self.out:,} values needs {self.width:,} "
+                "weights for each. The limits are 2**24, and 2**30 in all. Resample it in pieces."
+            )
 
     @property
-    def size(self) -> int:
-        return self.matrix.shape[1]
+    def is_long(self) -> bool:
+        return max(self.out * self.width, self.size) > _LONGEST_TABLE
 
-    @property
-    def counts(self) -> np.ndarray:
-        """How many pixels each output reads."""
-        return np.diff(self.matrix.indptr)
-
-    @property
-    def taps(self) -> int:
-        """The most pixels that one output reads."""
-        return max(int(self.counts.max()), 1)
-
-    @property
-    def copies(self) -> bool:
-        """Whether every output is a copy of one pixel."""
-        return self.taps == 1 and self.matrix.nnz == self.out and (self.matrix.data == 1).all()
+    def rows(self, outputs: Any) -> tuple[Any, Any]:
+        """Pixels and weights, both `(n, width)`. A pixel beyond an edge stands for that edge."""
+        xp, outputs = _xp(outputs), outputs[:, None]
+        pixels = self.first(outputs).astype(np.int64) + xp.arange(self.width)
+        weights = self.weigh(outputs, pixels) if self.weigh else xp.ones(pixels.shape)
+        # sin(pi) is not quite zero.
+        return pixels.clip(0, self.size - 1), xp.where(abs(weights) > 1e-12, weights, 0)
 
     @functools.cached_property
-    def transposed(self) -> "Band":
-        return Band(self.matrix.T.tocsr())
+    def matrix(self) -> sparse.csr_array:
+        pixels, weights = self.rows(np.arange(self.out))
+        places = np.indices(pixels.shape)[0].ravel(), pixels.ravel()
+        matrix = sparse.csr_array((weights.ravel(), places), (self.out, self.size))
+        matrix.eliminate_zeros()
+        return matrix
 
-    def tables(self) -> tuple[np.ndarray, np.ndarray]:
+    def tables(self, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
         """Pixels and weights, both `(taps, out)`. A spare tap repeats a pixel, with weight zero."""
-        m = self.matrix
-        entry, stop = m.indptr[:-1] + np.arange(self.taps)[:, None], m.indptr[1:]
+        m = self.matrix.T.tocsr() if transposed else self.matrix
+        taps = max(np.diff(m.indptr).max(), 1)
+        entry, stop = m.indptr[:-1] + np.arange(taps)[:, None], m.indptr[1:]
         kept = np.minimum(entry, stop - 1)
         return m.indices[kept].astype(np.int32), np.where(entry < stop, m.data[kept], 0)
 
 
-def outputs(out: int, dtype: type = np.int64) -> np.ndarray:
-    """The number of each output."""
-    check_size(out)
-    return np.arange(out).astype(dtype)
+def _xp(a: Any) -> Any:
+    """NumPy or `jax.numpy`, whichever `a` is from."""
+    return a.__array_namespace__()
 
 
-def centres(outputs: np.ndarray, scale: np.floating) -> np.ndarray:
-    """Where `outputs` lie among the pixels. It rounds once, as a fused multiply-add does."""
-    return ((outputs + 0.5).astype(float) * scale - 0.5).astype(outputs.dtype)
+def centres(scale: np.floating) -> Place:
+    """Where the outputs lie among the pixels. It rounds once, as a fused multiply-add does."""
+    return lambda i: ((i.astype(scale.dtype) + 0.5).astype(float) * scale - 0.5).astype(scale.dtype)
 
 
-def _runs(starts: np.ndarray, taps: int) -> np.ndarray:
-    check_size(len(starts), taps)
-    return starts.astype(np.int64)[:, None] + np.arange(taps)
+def nearest(size: int, out: int, place: Place) -> Band:
+    """Each output copies the pixel that holds its place. Pixel `j` lies from `j` to `j + 1`."""
+    return Band(size, out, 1, place)
 
 
-def check_size(out: int, taps: int = 1) -> None:
-    if out * taps > _MOST_WEIGHTS:
-        raise ValueError(
-            f"resampling an axis to {out:,} values needs a table of {out * taps:,} weights, and "
-            f"the limit is {_MOST_WEIGHTS:,}. Resample a long signal in pieces."
-        )
+def sums(size: int, out: int) -> Band:
+    """Output `i` is the sum from `floor(i * size / out)` up to `ceil((i + 1) * size / out)`."""
+    width = -(-(size + out - math.gcd(size, out)) // out)
+
+    def weigh(i: Any, j: Any) -> Any:
+        return 1.0 * (j * out < (i + 1) * size)
+
+    return Band(size, out, width, lambda i: i * size // out, weigh)
 
 
-def nearest(size: int, positions: np.ndarray) -> Band:
-    """Each output copies the pixel that holds its position. Pixel `j` lies from `j` to `j + 1`."""
-    return Band.of(size, _runs(np.floor(positions), 1), np.ones((len(positions), 1)))
+def boxes(size: int, out: int, scale: np.floating) -> Band:
+    """Each output is the mean over `scale` pixels. Its ends may lie within pixels."""
 
+    def start(i: Any) -> Any:
+        return i.astype(scale.dtype) * scale
 
-def sums(size: int, starts: np.ndarray, stops: np.ndarray) -> Band:
-    """Each output is the sum of the pixels from its start up to its stop."""
-    pixels = _runs(starts, int((stops - starts).max()))
-    return Band.of(size, pixels, 1.0 * (pixels < stops[:, None]))
+    def weigh(i: Any, j: Any) -> Any:
+        low, high = start(i).astype(float), (start(i) + scale).astype(float)
+        return _normalised((high.clip(max=j + 1) - low.clip(min=j)).clip(0) * (j < size))
 
-
-def boxes(size: int, starts: np.ndarray, stops: np.ndarray) -> Band:
-    """Each output is the mean from its start to its stop, which may lie within pixels."""
-    pixels = _runs(np.floor(starts), int((np.ceil(stops) - np.floor(starts)).max()))
-    overlap = np.minimum(stops[:, None], pixels + 1) - np.maximum(starts[:, None], pixels)
-    return _normalised(size, pixels, overlap.clip(0) * (pixels < size))
+    return Band(size, out, math.ceil(float(scale) + size * np.finfo(scale).eps) + 1, start, weigh)
 
 
 def filtered(
-    size: int, centres: np.ndarray, name: str, stretch: float = 1, repeat_edge: bool = False
+    size: int, out: int, centre: Place, name: str, stretch: float = 1, repeat_edge: bool = False
 ) -> Band:
     """Each output is a weighted mean around its centre. Pixel `j` is centred on `j`.
 
@@ -116,28 +114,37 @@ def filtered(
         stretch: By how much the filter is widened, so that shrinking does not alias.
         repeat_edge: Whether the edge pixels go on outward. If not, only the image counts.
     """
-    radius, weigh = FILTERS[name]
-    reach = radius * stretch
-    pixels = _runs(np.ceil(centres.astype(float) - reach), math.ceil(2 * reach))
-    distances = abs(pixels - centres[:, None]) / stretch
-    counts = (distances < radius) & (repeat_edge | (pixels >= 0) & (pixels < size))
-    return _normalised(size, pixels, np.where(counts, weigh(distances), 0))
+    radius, shape = FILTERS[name]
+
+    def first(i: Any) -> Any:
+        return _xp(i).ceil(centre(i).astype(float) - radius * stretch)
+
+    def weigh(i: Any, j: Any) -> Any:
+        distances = abs(j - centre(i).astype(float)) / stretch
+        counts = (distances < radius) & (repeat_edge | (j >= 0) & (j < size))
+        return _normalised(shape(distances) * counts)
+
+    return Band(size, out, math.ceil(2 * radius * stretch), first, weigh)
 
 
-def _normalised(size: int, pixels: np.ndarray, weights: np.ndarray) -> Band:
+def _normalised(weights: Any) -> Any:
     totals = weights.sum(1, keepdims=True)
-    return Band.of(size, pixels, weights / np.where(totals == 0, 1, totals))
+    return weights / (totals + (totals == 0))
+
+
+def _lanczos(radius: int) -> Filter:
+    return lambda d: _xp(d).sinc(d) * _xp(d).sinc(d / radius)
 
 
 def _cubic(a: float) -> Filter:
     """Keys's cubic, whose slope at a distance of one pixel is `a`."""
-    return lambda d: (d - 1) * np.where(d < 1, (a + 2) * d**2 - d - 1, a * (d - 2) ** 2)
+    return lambda d: (d - 1) * _xp(d).where(d < 1, (a + 2) * d**2 - d - 1, a * (d - 2) ** 2)
 
 
 FILTERS: dict[str, tuple[int, Filter]] = {
     "linear": (1, lambda d: 1 - d),
     "cubic": (2, _cubic(-0.5)),
     "sharp cubic": (2, _cubic(-0.75)),
-    "lanczos3": (3, lambda d: np.sinc(d) * np.sinc(d / 3)),
-    "lanczos5": (5, lambda d: np.sinc(d) * np.sinc(d / 5)),
+    "lanczos3": (3, _lanczos(3)),
+    "lanczos5": (5, _lanczos(5)),
 }

@@ -1,1 +1,1 @@
-"""How the filters of `compat.ndimage` are checked and computed."""
+"""From the arguments of `compat.ndimage` to the filters of `_ops`."""

@@ -18,7 +18,7 @@ from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import Shape, known
-from jaxconv.compat._scipy import original
+from jaxconv.compat._scipy import drop_in, original
 
 Arguments = ParamSpec("Arguments")
 
@@ -27,8 +27,8 @@ _MODES |= {"wrap": "circular", "constant": "zeros"}
 _MODES |= {"grid-mirror": "symmetric", "grid-wrap": "circular", "grid-constant": "zeros"}
 
 
-def checked_by_scipy(f: Callable[Arguments, Array]) -> Callable[Arguments, Array]:
-    """Calls the original of `f` on an empty array first, so that both refuse and warn alike.
+def like_scipy(f: Callable[Arguments, Array]) -> Callable[Arguments, Any]:
+    """A drop-in that first calls its original on an empty array, to refuse and warn alike.
 
     `f` then gets `input` as a JAX array, and as `output` the dtype that the original returned.
     """
@@ -49,7 +49,7 @@ def checked_by_scipy(f: Callable[Arguments, Array]) -> Callable[Arguments, Array
         given["output"] = dtypes.canonical(output)
         return f(x, **given)  # type: ignore[call-arg, arg-type]
 
-    return checked
+    return drop_in("ndimage")(checked)
 
 
 def _named_dtype(value: Any) -> np.dtype:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxconv._ops.filters import integers, linear, ranks
+from jaxconv._ops.filters.integers import stored
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
-from jaxconv.compat._ndimage import linear, ranks
 from jaxconv.compat._ndimage.arguments import (
     by_axis,
     fill,
@@ -20,7 +21,6 @@ from jaxconv.compat._ndimage.arguments import (
     numbers,
     windows,
 )
-from jaxconv.compat._ndimage.integers import stored
 
 Stage = Callable[[Array, np.dtype], Array]  # It filters an array, and returns that dtype.
 
@@ -51,12 +51,25 @@ def weighing(
         g, flat = windows(x, axes, weights.shape, origin, mode), weights.ravel()
         if flips:
             flat, g = flat[::-1], g.map(lambda a: a.replace(low=a.high, high=a.low))
-        return linear.weighted_sum(x, flat, g, dtype, cval, is_line)
+        concrete, taps = isinstance(flat, np.ndarray), None
+        if concrete and not is_line and not (kept := abs(flat) > np.finfo(float).eps).all():
+            taps = tuple(np.flatnonzero(kept).tolist())  # SciPy skips zeros, but not on a line.
+        if dtypes.kind(dtype) < dtypes.FLOAT:
+            return integers.weighted_sum(x, flat, g, dtype, cval, taps, concrete and is_line)
+        x = x.astype(dtypes.promoted(x.dtype, dtype))
+        return linear.weighted_sum(x, flat, g, fill(cval, x, g), taps).astype(dtype)
 
     return stage
 
 
 along_line = functools.partial(weighing, is_line=True)
+
+
+def mean(cval: Any, x: Array, g: Geometry, dtype: np.dtype) -> Array:
+    if dtypes.kind(dtype) < dtypes.FLOAT:
+        return integers.mean(x, g, dtype, cval)
+    x = x.astype(dtypes.promoted(x.dtype, dtype))
+    return linear.mean(x, g, fill(cval, x, g)).astype(dtype)
 
 
 def over_box(f: Any, x: Any, size: Any, mode: Any, origin: Any, axes: Any) -> list[Stage]:
@@ -69,10 +82,9 @@ def over_box(f: Any, x: Any, size: Any, mode: Any, origin: Any, axes: Any) -> li
     return [stage(windows(x, axis, (int(n),), *rest)) for axis, n, *rest in options if n > 1]
 
 
-def extremes(largest: bool, x: Any, size: Any, footprint: Any, *rest: Any) -> list[Stage]:
-    """A maximum or a minimum. `rest` is `(mode, cval, origin, axes)`, as for `ranking`."""
-    mode, cval, origin, axes = rest
-
+def extremes(
+    largest: bool, x: Any, size: Any, footprint: Any, mode: Any, cval: Any, origin: Any, axes: Any
+) -> list[Stage]:
     def fill_in(dtype: np.dtype) -> Any:
         """A value that never wins need not fit the type."""
         if dtypes.kind(dtype) > dtypes.INTEGER or is_traced(cval):
@@ -104,6 +116,6 @@ def ranking(
 
 
 def _require_real(dtype: np.dtype) -> None:
-    """SciPy refuses this too, but `checked_by_scipy` misses it, since its array is empty."""
+    """SciPy refuses this too, but `like_scipy` misses it, since its array is empty."""
     if dtype.kind == "c":
         raise RuntimeError(f"output={dtype} is not supported on real operands. Pass a real dtype.")

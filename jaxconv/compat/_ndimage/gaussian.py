@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxconv._ops.filters.integers import stored
 from jaxconv.compat._ndimage.arguments import is_traced
 from jaxconv.compat._ndimage.filters import Stage, along_line
-from jaxconv.compat._ndimage.integers import stored
 
 NO_WIDTH = 1e-15  # Up to this `sigma`, SciPy leaves an axis alone.
 _SPIKE = 0.02  # Up to this `sigma`, every weight but the centre's is zero, even in float64.

@@ -7,7 +7,6 @@ None for a sum, in which every tap counts.
 import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,19 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._arrays import gather, loops, shifts
-from jaxconv._arrays.loops import CHUNK, UNROLL, VECTOR, Index, materialize, positions, sum_terms
+from jaxconv._arrays import gather, loops
+from jaxconv._arrays.loops import CHUNK, UNROLL, VECTOR, Index, materialize, positions
 from jaxconv._arrays.overlap_add import sum_over_windows, terms_per_pixel
 from jaxconv._arrays.padding import pad_zeros, padded
+from jaxconv._arrays.walk import Taps, placed, walk, worth_placing
 from jaxconv._arrays.workarounds import library_is_right
-from jaxconv._ops.pool import large_windows
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import ceil_div
 from jaxconv._spec.target import Target
-
-Reader = Callable[[Index], Any]  # From a tap's number to what it reads in every window.
+from jaxconv._windows import large_windows
 
 
 def maximum(x: Array, g: Geometry, target: Target) -> Array:
@@ -44,21 +42,20 @@ def winners(x: Array, g: Geometry, target: Target) -> Array:
         return large_windows.winners(x, least, g).astype(dtype)
     # Up to `CHUNK` taps, a running maximum is fused in. A longer one would store every tap.
     running = g.taps <= CHUNK
-    initial = jnp.asarray(least) if running else maximum(x, g, target)
 
-    def search(read: Reader) -> Array:
-        def step(number: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            best, winner = carry
-            tap = g.taps - 1 - number  # Going backward, a tie falls to the earlier tap.
-            value = read(tap)
-            wins = gather.reads_image(g, tap) & ((value >= best) | (value != value))
-            best = jnp.where(wins, value, best) if running else best
-            return best, jnp.where(wins, jnp.asarray(tap, dtype), winner)
+    def step(taps: Taps, carry: Any, value: Array, number: Index) -> tuple[Array, Array]:
+        best, winner = carry
+        wins = taps.inside(number) & ((value >= best) | (value != value))
+        best = jnp.where(wins, value, best) if running else best
+        return best, jnp.where(wins, jnp.asarray(g.taps - 1 - number, dtype), winner)
 
-        none = jnp.full((x.shape[0], *g.out, x.shape[-1]), -1, dtype)
-        return loops.fold_terms(g.taps, step, (initial, none))[1]
+    def search(taps: Taps, best: Any = least) -> Array:
+        backward = taps.reversed()  # Going backward, a tie falls to the earlier tap.
+        none = jnp.full(taps.read(0).shape, -1, dtype)
+        return backward.fold(functools.partial(step, backward), (best, none))[1]
 
-    return _over_taps(search, g, target, least, x)
+    maxima = [] if running else [maximum(x, g, target)]
+    return walk(search, g, target, x, per_window=maxima, fill=least)
 
 
 def collect(dx: Array, won: Array | None, g: Geometry, target: Target) -> Array:
@@ -71,10 +68,10 @@ def collect(dx: Array, won: Array | None, g: Geometry, target: Target) -> Array:
     if g.taps > UNROLL and not target.is_cpu:
         return large_windows.at_winners(dx, won, g).astype(wide)
 
-    def total(read: Reader) -> Array:
-        return sum_terms(g.taps, lambda t: _if_won(read(t), won, t).astype(wide))
+    def total(taps: Taps, won: Array) -> Array:
+        return taps.map(lambda a, tap: _if_won(a, won, tap).astype(wide)).reduce()
 
-    return _over_taps(total, g, target, 0, dx)
+    return walk(total, g, target, dx, per_window=[won])
 
 
 def spread(dy: Array, won: Array | None, g: Geometry, target: Target) -> Array:
@@ -88,9 +85,8 @@ def spread(dy: Array, won: Array | None, g: Geometry, target: Target) -> Array:
         if won is None and max(g.dilation) == 1:
             x = jnp.zeros((dy.shape[0], *g.size, dy.shape[-1]), dy.dtype)
             return jax.vjp(lambda x: collect(x, None, g, target), x)[1](dy)[0]
-        if g.taps <= UNROLL and (target.is_cpu or shifts.worth_placing(g)):
-            terms = (shifts.place(_if_won(dy, won, tap), tap, g) for tap in range(g.taps))
-            return functools.reduce(lax.add, terms)
+        if g.taps <= UNROLL and (target.is_cpu or worth_placing(g)):
+            return placed(functools.partial(_if_won, dy, won), g).reduce()
     if not target.is_cpu and math.prod(terms_per_pixel(g, g.out)) > UNROLL:
         if won is None:
             return large_windows.onto_windows(dy, g)
@@ -110,10 +106,10 @@ def _spread_mirrored(dy: Array, won: Array | None, g: Geometry, target: Target) 
     if won is None:
         return _combined(lax.add, dy, g.mirrored(), target)
 
-    def total(read: Reader, read_winner: Reader) -> Array:
-        return sum_terms(g.taps, lambda t: _if_won(read(t), read_winner(t), g.taps - 1 - t))
+    def total(taps: Taps, winners: Taps) -> Array:
+        return taps.map(lambda a, t: _if_won(a, winners.read(t), g.taps - 1 - t)).reduce()
 
-    return _over_taps(total, g.mirrored(), target, 0, dy, won)
+    return walk(total, g.mirrored(), target, dy, won)
 
 
 def _spread_by_cell(dy: Array, won: Array | None, g: Geometry, target: Target) -> Array:
@@ -174,14 +170,7 @@ def _combined(op: Any, x: Array, g: Geometry, target: Target) -> Array:
     long = any(2 * CHUNK < a.kernel == g.taps and a.out > CHUNK * a.dilation for a in g.axes)
     if long and g.unit_stride and g.reach <= 4 * g.pixels:
         return _by_runs(op, padded(x, g, fill), g, target)
-    rows, row = shifts.in_rows(g, x.shape[0], target)
-
-    def total(read: Reader) -> Array:
-        shape = (-1, row, x.shape[-1]) if row else (x.shape[0], *g.out, x.shape[-1])
-        return sum_terms(g.taps, lambda tap: read(tap).reshape(shape).astype(dtype), add=op)
-
-    compute = functools.partial(_over_taps, total, rows, target, fill, x)
-    return shifts.from_rows(compute, g, x.shape[-1], target) if row else compute()
+    return walk(lambda t: t.map(lambda a, _: a.astype(dtype)).reduce(op), g, target, x, fill=fill)
 
 
 def _by_runs(op: Any, image: Array, g: Geometry, target: Target) -> Array:
@@ -198,31 +187,6 @@ def _by_runs(op: Any, image: Array, g: Geometry, target: Target) -> Array:
     runs = along(image, CHUNK, 1, 0, a.out + (count - 1) * CHUNK * a.dilation)
     y = along(runs, count, CHUNK, 0, a.out)
     return op(y, along(image, rest, 1, count * CHUNK, a.out)) if rest else y
-
-
-def _over_taps(
-    compute: Callable[..., Array], g: Geometry, target: Target, fill: Any, *images: Array
-) -> Array:
-    """`compute` of a `Reader` for each image, in one loop. Padding reads as `fill`.
-
-    One CPU gathers long rows of channels, which needs no padded copy. Anything else takes slices,
-    unless the padding would dwarf the image.
-    """
-    long_rows = target.runs_in_turn and images[0].shape[-1] >= VECTOR
-    gathers = long_rows or (target.devices == 1 and g.reach > 4 * max(g.pixels, g.windows))
-    if not gathers and any(max(pair) > 0 for pair in g.padding):
-        # Fused into the slices, the padding can make them a hundred times slower.
-        pad = functools.partial(padded, fill=fill, g=g)
-        images = tuple(materialize(pad, target, a) for a in images)
-        g = g.map(lambda a: a.replace(size=a.padded, low=0, high=0))
-
-    def reader(x: Array) -> Reader:
-        if not gathers:
-            return shifts.tap_slicer(x, g)
-        read = gather.tap_gatherer(x, g)
-        return (lambda t: jnp.where(gather.reads_image(g, t), read(t), fill)) if fill else read
-
-    return materialize(lambda *arrays: compute(*map(reader, arrays)), target, *images)
 
 
 def _by_reduce_window(x: Array, g: Geometry, target: Target, op: Any) -> bool:
@@ -253,8 +217,8 @@ def _added(a: Array, b: Array) -> Array:
 
 def _reduce_window(x: Array, initial: np.ndarray, operation: Any, g: Geometry) -> Array:
     if any(min(pair) < 0 for pair in g.padding):  # lax's gradient does not crop.
-        x, g = padded(x, g, initial), g.map(lambda a: a.replace(low=0, high=0))
-    return shifts.reduce_window(x, initial, operation, g)
+        x, g = padded(x, g, initial), g.unpadded()
+    return large_windows.reduce_window(x, initial, operation, g)
 
 
 def _if_won(values: Array, winner: Array | None, tap: Index) -> Array:

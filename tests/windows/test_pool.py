@@ -147,8 +147,7 @@ def test_a_window_costs_the_sum_of_its_sides(platform, layout):
 @on_cpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_slices_of_the_batch_and_of_the_channels(rng, monkeypatch, dtype):
-    monkeypatch.setattr(Target, "workspace", (1, 2 * 13 * 10 * 7 * 4))
-    monkeypatch.setattr("jaxconv._ops.pool.stages.MIB", 13 * 10 * 4 // 6)
+    monkeypatch.setattr(Target, "workspace", (1, 2 * 13 * 10 * 4))
     w = Windows((9, 10), (5, 4), (1, 1), (1, 1), ((2, 2), (0, 0)), ("zeros",) * 2)
     options = {"stride": 1, "padding": w.padding, "layout": "channels_last"}
     check(rng, Case(w, (6,), options), 7, dtype)

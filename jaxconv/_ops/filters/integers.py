@@ -1,0 +1,88 @@
+"""Weighted sums that are stored as integers, rounded as SciPy rounds them.
+
+SciPy sums in float64 and cuts off the fraction. On a flat region of 100, weights that add up to one
+give 100 or 99.99999999999999, and so 100 or 99. Agreeing with it therefore takes the same
+operations in the same order, each rounded once. That is done here whether or not JAX has x64 on.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxconv._arrays.loops import Index, entry
+from jaxconv._arrays.walk import Taps, walk
+from jaxconv._spec import dtypes
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.target import Target
+from jaxconv._windows.filter import Filter
+from jaxconv._windows.reductions import collect
+
+
+def weighted_sum(
+    x: Array, weights: Any, g: Geometry, dtype: np.dtype, cval: Any, taps: Any, pairs: bool
+) -> Array:
+    """`taps` are those to add, or None for all. `pairs` asks for the order of `correlate1d`."""
+    order, sign = _in_pairs(weights) if pairs else (range(g.taps) if taps is None else taps, 0)
+    step = _OrderedSum(tuple(order), sign, dtype)
+    return Filter(step, dtype, in_float64=True)(x, g, cval, weights)
+
+
+def mean(x: Array, g: Geometry, dtype: np.dtype, cval: Any) -> Array:
+    return Filter(_Mean(dtype), dtype, in_float64=True)(x, g, cval)
+
+
+def _in_pairs(weights: np.ndarray) -> tuple[list[int], int]:
+    """The order of the taps, and the sign with which each is first added to its mirror image."""
+    n, half = len(weights), len(weights) // 2
+    for sign in (1, -1) if n % 2 else ():
+        if not (abs(weights[:half] - sign * weights[:half:-1]) > np.finfo(float).eps).any():
+            return [half, *range(half)], sign
+    return [n - 1, *range(n - 1)], 0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mean:
+    dtype: np.dtype
+
+    def __call__(self, images: Array, g: Geometry, target: Target) -> Array:
+        """Sums of integers are exact in any order. But XLA may multiply by a rounded `1 / taps`."""
+        sums = collect(images, None, g, target)
+        nearest = jnp.round(sums / g.taps)
+        whole = jnp.where(abs(nearest * g.taps) > abs(sums), nearest - jnp.sign(nearest), nearest)
+        return stored(whole, self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OrderedSum:
+    order: tuple[int, ...]
+    sign: int
+    dtype: np.dtype
+
+    def __call__(self, images: Array, g: Geometry, target: Target, weights: Array) -> Array:
+        order = np.array(self.order, np.int32)
+
+        def total(taps: Taps) -> Array:
+            def add(total: Array, pixels: Array, i: Index) -> Array:
+                if self.sign and not (isinstance(i, int) and i == 0):  # The centre has no pair.
+                    pixels += self.sign * taps.reversed().read(entry(order, i))
+                # The selection keeps the product from joining the sum in one fused multiply-add.
+                product = pixels * weights[entry(order, i)]
+                return total + jnp.where(jnp.isnan(product), jnp.inf, product)
+
+            return stored(taps.among(order).fold(add, jnp.zeros_like(taps.read(0))), self.dtype)
+
+        return walk(total, g, target, images)
+
+
+def stored(a: Array, dtype: np.dtype) -> Array:
+    """`a` as `dtype`. An integer loses the fraction and wraps round, where XLA would saturate."""
+    if dtypes.kind(dtype) != dtypes.INTEGER or dtypes.kind(a.dtype) < dtypes.FLOAT:
+        return a.astype(dtype)
+    wide = dtypes.canonical(np.int32 if dtype.itemsize < 4 else int)
+    if dtype.itemsize < wide.itemsize:
+        return a.astype(wide).astype(dtype)
+    size = abs(a).astype(f"u{wide.itemsize}")
+    return jnp.where(a < 0, -size, size).astype(dtype)

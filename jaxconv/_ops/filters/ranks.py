@@ -1,0 +1,161 @@
+"""The smallest, the largest or the middle value of each window. A NaN always wins."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._arrays.loops import Index, entry, materialize, positions, repeat
+from jaxconv._arrays.padding import pad_zeros
+from jaxconv._arrays.walk import Taps, walk
+from jaxconv._spec import dtypes
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.target import Target
+from jaxconv._windows import large_windows, reductions
+from jaxconv._windows.filter import Filter
+from jaxconv._windows.pool import Pool
+
+_LARGEST_NETWORK = 49  # A network is unrolled, so a larger window takes a loop over bits.
+_LONG_LINE = 128  # From this many taps on one axis, counting by running sums is faster.
+
+
+def extreme(x: Array, fill: Any, g: Geometry, largest: bool) -> Array:
+    """The maximum or the minimum of whole windows, by a pool."""
+    return Filter(_maximum if largest else _minimum, x.dtype)(x, g, fill)
+
+
+def _maximum(images: Array, g: Geometry, _: Target) -> Array:
+    pool = Pool()
+    return pool.run(pool.maximum, g, images.dtype, lax.stop_gradient(images), images)
+
+
+def _minimum(images: Array, g: Geometry, target: Target) -> Array:
+    reverse = lax.neg if dtypes.kind(images.dtype) == dtypes.FLOAT else lax.bitwise_not
+    return reverse(_maximum(reverse(images), g, target))
+
+
+def ranked(x: Array, fill: Any, g: Geometry, taps: tuple[int, ...], rank: int) -> Array:
+    """The value that would have index `rank` if what `taps` read were sorted."""
+    return Filter(_Rank(taps, rank), x.dtype, in_cache=True)(x, g, fill)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rank:
+    taps: tuple[int, ...]
+    rank: int
+
+    def __call__(self, images: Array, g: Geometry, target: Target) -> Array:
+        values = jax.custom_jvp(functools.partial(self._values, g, target))
+        values.defjvps(functools.partial(self._tangent, g, target))
+        return values(images)
+
+    def _values(self, g: Geometry, target: Target, images: Array) -> Array:
+        count = len(self.taps)
+
+        def over(a: Array, f: Any) -> Array:
+            return walk(lambda taps: f(taps.among(self.taps)), g, target, a)
+
+        if self.rank in (0, count - 1):
+            return over(images, lambda taps: taps.reduce(lax.max if self.rank else lax.min))
+        if count <= _LARGEST_NETWORK:
+            return over(images, self._by_network)
+        keys = materialize(_in_unsigned_order, target, images)
+        is_line = g.rank == 1 and count == g.taps >= _LONG_LINE
+        keys = self._by_running_sums(keys, g) if is_line else over(keys, self._by_bisection)
+        y = _from_unsigned_order(keys, images.dtype)
+        if dtypes.kind(y.dtype) < dtypes.FLOAT:
+            return y
+        if is_line:
+            return jnp.where(reductions.maximum(jnp.isnan(images), g, target), jnp.nan, y)
+        return jnp.where(over(jnp.isnan(images), lambda taps: taps.reduce(lax.max)), jnp.nan, y)
+
+    def _tangent(self, g: Geometry, target: Target, dx: Array, y: Array, images: Array) -> Array:
+        """The derivative is that of the first pixel that holds the chosen value."""
+
+        def search(taps: Taps, y: Array) -> Array:
+            def step(winner: Array, pixels: Array, i: Index) -> Array:
+                hit = (winner < 0) & ((pixels == y) | (pixels != pixels))
+                return jnp.where(hit, entry(np.array(self.taps, np.int32), i), winner)
+
+            return taps.among(self.taps).fold(step, jnp.full(y.shape, -1, np.int32))
+
+        images, y = lax.stop_gradient((images, y))
+        return large_windows.at_winners(dx, walk(search, g, target, images, per_window=[y]), g)
+
+    def _by_network(self, taps: Taps) -> Array:
+        values = list(map(taps.read, range(taps.length)))
+        for i, j in _sorting_network(taps.length):  # XLA drops what the chosen rank does not need.
+            values[i], values[j] = lax.min(values[i], values[j]), lax.max(values[i], values[j])
+        return values[self.rank]
+
+    def _by_bisection(self, keys: Taps) -> Array:
+        """The largest key that has at most `rank` keys below it, found a bit at a time."""
+        start = jnp.zeros_like(keys.read(0))
+        bits, counter = 8 * start.itemsize, np.min_scalar_type(keys.length)
+
+        def try_bit(number: Array, found: Array) -> Array:
+            trial = found | jnp.ones((), found.dtype) << (bits - 1 - number).astype(found.dtype)
+            below = keys.map(lambda a, _: (a < trial).astype(counter)).reduce()
+            return jnp.where(below <= self.rank, trial, found)
+
+        return repeat(bits, try_bit, start)
+
+    def _by_running_sums(self, keys: Array, g: Geometry) -> Array:
+        """Bisection on a line, in a time that does not grow with the window: a wavelet matrix.
+
+        For each bit from the top, the keys with a 0 move before those with a 1, in order. So the
+        keys of a window that agree with its result so far stay one run, from `start` to `stop`.
+        """
+        lines = keys.reshape(len(keys), -1, g.dilation[0]).swapaxes(1, 2)
+        keys, bits, length = lines.ravel(), 8 * keys.itemsize, lines.shape[-1]
+        start = lax.iota(np.int32, keys.size).reshape(lines.shape)[..., : length - g.taps + 1]
+
+        def take(a: Array, at: Array) -> Array:
+            return a.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+        def split(number: Array, state: Any) -> Any:
+            keys, start, stop, rank = state
+            is_zero = keys >> (bits - 1 - number).astype(keys.dtype) & 1 == 0
+            zeros = pad_zeros(lax.cumsum(is_zero.astype(np.int32)), [(1, 0)], 0)
+
+            def moved(at: Array, before: Array, among_zeros: Array) -> Array:
+                return jnp.where(among_zeros, before, zeros[-1] + at - before)
+
+            places = moved(positions(keys.shape, 0), zeros[:-1], is_zero)
+            keys = jnp.zeros_like(keys).at[places].set(keys, mode="promise_in_bounds")
+            first, last = take(zeros, start), take(zeros, stop)
+            low = rank < last - first
+            rank = jnp.where(low, rank, rank - (last - first))
+            return keys, moved(start, first, low), moved(stop, last, low), rank
+
+        state = keys, start, start + g.taps, jnp.full_like(start, self.rank)
+        keys, start, *_ = repeat(bits, split, state)
+        return take(keys, start).swapaxes(1, 2).reshape(len(lines), -1, 1)
+
+
+def _sorting_network(count: int) -> Iterator[tuple[int, int]]:
+    """Batcher's odd-even merge sort: the pairs of places to put in order, one after another."""
+    for level in range((count - 1).bit_length()):
+        for gap in (2**power for power in range(level, -1, -1)):
+            for i in range(count - gap):
+                same_merge = i >> (level + 1) == (i + gap) >> (level + 1)
+                if same_merge and bool(i & gap) == (gap < 2**level):
+                    yield i, i + gap
+
+
+def _in_unsigned_order(a: Array) -> Array:
+    """Unsigned integers that sort as `a` does."""
+    keys = a.view(f"u{a.itemsize}")
+    sign = keys.dtype.type((a.dtype.kind != "u") << (8 * a.itemsize - 1))
+    return jnp.where(keys >= sign, ~keys, keys ^ sign) if a.dtype.kind == "f" else keys ^ sign
+
+
+def _from_unsigned_order(keys: Array, dtype: np.dtype) -> Array:
+    sign = keys.dtype.type((dtype.kind != "u") << (8 * dtype.itemsize - 1))
+    bits = jnp.where(keys < sign, ~keys, keys ^ sign) if dtype.kind == "f" else keys ^ sign
+    return bits.view(dtype)

@@ -1,0 +1,1 @@
+"""The engines of the windowed operations that are no convolution: pools and filters."""

@@ -1,0 +1,95 @@
+"""The engine of the filters: arrays with no channel axes, whose result has their shape.
+
+A filter is a `Step`. The engine gives it the padding, long rows, slices that keep the memory bound,
+and JAX's derivative of the step.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxconv._arrays.loops import materialize
+from jaxconv._arrays.padding import extend, padded
+from jaxconv._arrays.walk import long_rows
+from jaxconv._primitive import windowed
+from jaxconv._primitive.operation import gathered
+from jaxconv._spec import dtypes
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.target import Target
+
+# From `(images, windows, target, *numbers)` to each window's result. The images are `(N, *size, 1)`
+# and hold their padding, and 16-bit floats come as float32. Equal steps must hash alike.
+Step = Callable[..., Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Filter:
+    step: Step
+    dtype: np.dtype  # of the result
+    in_cache: bool = False  # Whether the step makes many passes, and so needs small slices.
+    # Whether the step computes in float64, even with x64 off. It then has no derivative.
+    in_float64: bool = False
+
+    def __call__(self, x: Array, g: Geometry, fill: Any, *numbers: Any) -> Array:
+        """The filter over `g`, which covers every axis of `x`. Zero padding reads as `fill`."""
+        if x.size == 0:
+            return x.astype(self.dtype)
+        if x.ndim == 0:
+            return self(x[None], Geometry((Axis(1, 1),)), fill, *numbers)[0]
+        wide = Geometry(tuple(a for a in g.axes if not a.plain))
+        wide.check_copy(wide.reach, 2**21 if self.in_float64 else 2**22).check()
+        given = map(_in_parts, (fill, *numbers)) if self.in_float64 else (fill, *numbers)
+        return _run(self, g, x, *given)
+
+    def program(self, target: Target, g: Geometry, x: Array, *numbers: Array) -> list[Array]:
+        dtype = np.dtype(np.float64) if self.in_float64 else dtypes.widened(x.dtype)
+        with dtypes.enabled(dtype):
+            if self.in_float64:
+                numbers = tuple(materialize(_joined, target, a) for a in numbers)
+            images = padded(extend(x, g).astype(dtype), g.extended(), numbers[0])
+            rows, _ = long_rows(g.unpadded(), 1, least=math.inf)
+            y = self.step(images.reshape(x.shape[0], *rows.size, 1), rows, target, *numbers[1:])
+        return [y.reshape(x.shape)]
+
+    def held(self, itemsize: int, _: Target, g: Geometry) -> int:
+        """A padded copy and the step's own, and two more to widen a narrow type."""
+        size = max(itemsize, 4) * (2 if itemsize >= 4 else 4)
+        return g.reach * (96 if self.in_cache or self.in_float64 else size)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(f: Filter, g: Geometry, x: Array, *numbers: Array) -> Array:
+    """The axes before the first window are the batch."""
+    first = next((i for i, a in enumerate(g.axes) if not a.plain), g.rank - 1)
+    g, roles = Geometry(g.axes[first:]), f"x{'-' * len(numbers)}y"
+    operands = gathered(x, range(first, x.ndim)), *numbers
+    operands = jax.lax.stop_gradient(operands) if f.in_float64 else operands
+    cell, held = windowed.Cell(g.size, f.dtype), functools.partial(f.held, x.dtype.itemsize)
+    return windowed.run("filtering", f.program, g, roles, cell, *operands, held=held)
+
+
+def _in_parts(a: Any) -> Any:
+    """Numbers that add up to `a` along a new last axis, and which JAX does not narrow.
+
+    Three float32 hold all the bits of a float64. Its raw bits would too, but a TPU emulates
+    float64, and may refuse to reinterpret them.
+    """
+    if isinstance(a, jax.core.Tracer):
+        return a[..., None]
+    rest, parts, largest = np.array(jax.device_get(a), np.float64), [], np.finfo(np.float32).max
+    rest = np.where(np.isinf(rest), rest, rest.clip(-largest, largest))
+    for _ in range(3):
+        parts.append(rest.astype(np.float32))
+        rest = np.subtract(rest, parts[-1], out=np.zeros_like(rest), where=np.isfinite(rest))
+    return np.stack(parts, -1)
+
+
+def _joined(parts: Array) -> Array:
+    return parts.astype(np.float64).sum(-1)
