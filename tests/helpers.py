@@ -106,8 +106,8 @@ def budget(size):
     """Programs are cut into slices whose temporaries take `size` bytes."""
     jax.clear_caches()
     with (
-        mock.patch("jaxconv._arrays.slices.budget", lambda _: size),
-        mock.patch("jaxconv._planner.arrange.budget", lambda _: size),
+        mock.patch("jaxconv._arrays.slices.budget", lambda *_: size),
+        mock.patch("jaxconv._planner.arrange.budget", lambda *_: size),
     ):
         yield
     jax.clear_caches()

@@ -24,9 +24,12 @@ from jaxconv._spec.target import Target
 Function = Callable[..., Sequence[Array]]
 
 
-def budget(target: Target) -> int:
-    """The bytes of temporaries that an operation may hold, however small its arrays are."""
-    return 3 * target.workspace[1] // target.copies_per_device
+def budget(target: Target, largest: int = 0) -> int:
+    """The bytes of temporaries that an operation may hold, if its largest array has `largest`.
+
+    The rest of the memory bound is left for blocks, a change of layout and the next operation.
+    """
+    return largest * 9 // 8 + 3 * target.workspace[1] // target.copies_per_device
 
 
 class Along(NamedTuple):

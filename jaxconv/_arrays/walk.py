@@ -137,10 +137,10 @@ def walk(
         taps = (each._replace(inside=lambda t: shaped(reads_image(inner, t))) for each in found)
         return f(*taps, *(shaped(pad_zeros(a, [(0, spare)], g.rank)) for a in per_window))
 
-    def from_rows() -> Array:  # A loop that fused this reshape would be slow.
-        return materialize(compute, target, *images).reshape(inner.windows, -1)[: g.windows]
+    def from_rows(*arrays: Array) -> Array:  # A loop that fused this reshape would be slow.
+        return materialize(compute, target, *arrays).reshape(inner.windows, -1)[: g.windows]
 
-    y = materialize(from_rows, target) if row else materialize(compute, target, *images)
+    y = materialize(from_rows if row else compute, target, *images)
     return y.reshape(batch, *g.out, math.prod(y.shape[1 if row else g.rank + 1 :]))
 
 

@@ -71,10 +71,10 @@ def between(head: Array, a: Array, tail: Array, axis: int) -> Array:
     """The three joined along `axis`. For a lone long row, an old JAX takes 100 times too long."""
     if not (_OLD_JAX and a.size == a.shape[axis] > 2**14):
         return jnp.concatenate([head, a, tail], axis)
-    amounts = [(0, 0, 0)] * a.ndim
-    amounts[axis] = (head.size, tail.size, 0)
-    padded = lax.dynamic_update_slice_in_dim(lax.pad(a, a.dtype.type(0), amounts), head, 0, axis)
-    return lax.dynamic_update_slice_in_dim(padded, tail, head.size + a.size, axis)
+    row = lax.pad(a.ravel(), a.dtype.type(0), [(head.size, tail.size, 0)])
+    for end, start in ((head, 0), (tail, head.size + a.size)):
+        row = lax.dynamic_update_slice_in_dim(row, end.ravel(), start, 0)
+    return row.reshape(*a.shape[:axis], -1, *a.shape[axis + 1 :])
 
 
 def library_is_right(op: Any) -> bool:

@@ -74,10 +74,9 @@ def _for_kernel_form(plan: Plan, form: KernelForm) -> Plan:
 
 
 def fits(plan: Plan) -> bool:
-    """Whether a plan keeps the memory bound, with room for its blocks and a change of layout."""
+    """Whether a plan keeps the memory bound."""
     p = plan.task
-    allowance = max(map(p.nbytes, ROLES[p.op])) * 9 // 8 + budget(p.target)
-    return not p.target.is_cpu or plan.copies <= allowance
+    return not p.target.is_cpu or plan.copies <= budget(p.target, max(map(p.nbytes, ROLES[p.op])))
 
 
 def _in_slices(whole: Plan) -> Plan:

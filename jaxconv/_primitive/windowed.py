@@ -272,19 +272,20 @@ def _build(target: Target, types: Sequence[ShapedArray], *, function: Windowed) 
     )
     if function.keeps_batch_axes and not target.is_cpu:
         lanes = len(sizes)
-    cells = (math.prod(map(known, a.shape[len(sizes) :])) for a in types)
-    rows = max(function.windows.extended().pixels, function.windows.windows, *cells)
+    cells = [(a.shape[len(sizes) :], a.dtype) for a in types] + list(function.results)
+    largest = max(math.prod(map(known, shape)) * dtype.itemsize for shape, dtype in cells)
+    rows = max(function.windows.extended().pixels, largest)  # An index must fit in int32.
     split = shards.split_batch(sizes[lanes:], target.devices, rows)
     local = shards.side_by_side(target, lanes=sizes[:lanes], shards=split)
-    f = _in_slices(function, math.prod(shards.rest(sizes[lanes:], split)), local)
+    f = _in_slices(function, math.prod(shards.rest(sizes[lanes:], split)), largest, local)
     f = over_shards(f, function.batched, sizes[lanes:], split, target)
     for axis in reversed(function.axes[:lanes]):
         f = over_axis(f, axis, target)
     return lambda *arrays: [a.astype(cell.dtype) for a, cell in zip(f(*arrays), function.results)]
 
 
-def _in_slices(f: Windowed, batch: int, target: Target) -> Function:
-    """`f` on one batch axis, in slices. On several devices only that axis is known to be whole."""
+def _in_slices(f: Windowed, batch: int, largest: int, target: Target) -> Function:
+    """`f` on one batch axis, in slices. An example's largest array has `largest` bytes."""
 
     def cut(axis: int, windows: Axis) -> slices.Cut:
         along = {"x": slices.Along(axis, True), "y": slices.Along(axis)}
@@ -295,9 +296,11 @@ def _in_slices(f: Windowed, batch: int, target: Target) -> Function:
     def windows(pieces: Sequence[Axis]) -> Geometry:
         return Geometry((*pieces[1:], *f.windows.axes[len(pieces) - 1 :]))
 
+    # On several devices, only the batch of a shard is known to be whole.
     axes = (Axis(known(batch), 1), *(f.windows.axes if target.devices == 1 else ()))
     cuts = list(itertools.starmap(cut, enumerate(axes)))
-    cuts = slices.fitted(cuts, lambda a: a[0].size * f.held(target, windows(a)), target)
+    if known(batch) * f.held(target, f.windows) > slices.budget(target, known(batch) * largest):
+        cuts = slices.fitted(cuts, lambda a: a[0].size * f.held(target, windows(a)), target)
 
     def compute(*arrays: Array) -> list[Array]:
         """A result that is yet to be summed stays wide."""

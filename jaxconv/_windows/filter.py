@@ -53,15 +53,18 @@ class Filter:
         with dtypes.enabled(dtype):
             if self.in_float64:
                 numbers = tuple(materialize(_joined, target, a) for a in numbers)
-            images = padded(extend(x, g).astype(dtype), g.extended(), numbers[0])
+            images = extend(x, g)
+            if dtype != x.dtype:  # Fused with the padding, the conversion would not be vectorised.
+                images = materialize(lambda a: a.astype(dtype), target, images)
+            images = padded(images, g.extended(), numbers[0])
             rows, _ = long_rows(g.unpadded(), 1, least=math.inf)
             y = self.step(images.reshape(x.shape[0], *rows.size, 1), rows, target, *numbers[1:])
         return [y.reshape(x.shape)]
 
     def held(self, itemsize: int, _: Target, g: Geometry) -> int:
-        """A padded copy and the step's own, and two more to widen a narrow type."""
-        size = max(itemsize, 4) * (2 if itemsize >= 4 else 4)
-        return g.reach * (96 if self.in_cache or self.in_float64 else size)
+        """A padded copy and part of another. A narrow type also needs its result in float32."""
+        size = itemsize * 3 // 2 if itemsize >= 4 else 16
+        return g.reach * (88 if self.in_cache or self.in_float64 else size)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

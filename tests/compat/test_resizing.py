@@ -206,7 +206,9 @@ ERRORS = {
     "Unknown resize method": P(resize, X, X.shape, "quintic"),
     "shape must be from 0": P(resize, X, (1, 2, -1, 4), "linear"),
     "shape must be an integer": P(resize, X, (1, 2, 2.5, 4), "linear"),
-    "to 1,000,000,000 values needs 2 weights for each": P(resize, X, (1, 2, 2 * 10**9, 4), "linear"),
+    "to 1,000,000,000 values needs 2 weights for each": P(
+        resize, X, (1, 2, 2 * 10**9, 4), "linear"
+    ),
     "must have 3 or 4 or 5 axes": P(F.interpolate, X[0, 0], 3),
     "either size or scale_factor": P(F.interpolate, X, 3, 2.0),
     "needs scale_factor": P(F.interpolate, X, 3, recompute_scale_factor=True),

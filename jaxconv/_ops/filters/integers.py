@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._arrays.loops import Index, entry
+from jaxconv._arrays.loops import Index, entry, materialize
 from jaxconv._arrays.walk import Taps, walk
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
@@ -49,10 +49,13 @@ class _Mean:
 
     def __call__(self, images: Array, g: Geometry, target: Target) -> Array:
         """Sums of integers are exact in any order. But XLA may multiply by a rounded `1 / taps`."""
-        sums = collect(images, None, g, target)
-        nearest = jnp.round(sums / g.taps)
-        whole = jnp.where(abs(nearest * g.taps) > abs(sums), nearest - jnp.sign(nearest), nearest)
-        return stored(whole, self.dtype)
+
+        def cut_off(sums: Array) -> Array:
+            near = jnp.round(sums / g.taps)
+            too_far = abs(near * g.taps) > abs(sums)
+            return stored(near - jnp.where(too_far, jnp.sign(near), 0), self.dtype)
+
+        return materialize(cut_off, target, collect(images, None, g, target))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from scipy import sparse  # type: ignore[import-untyped]
 Filter = Callable[[Any], Any]  # From distances in pixels to weights.
 Place = Callable[[Any], Any]  # From the numbers of outputs, as int64, to where they lie.
 
-_LONGEST_TABLE = 2**19
+_LONGEST_TABLE = 2**20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Band:
     out: int
     width: int  # How many neighbouring pixels an output may read.
     first: Place = dataclasses.field(repr=False)  # The first of them. It may lie beyond an edge.
-    # From outputs `(n, 1)` and their pixels `(n, width)` to the weights. None makes each a copy.
+    # From outputs `(n,)` and their pixels `(width, n)` to the weights. None makes each a copy.
     weigh: Callable[[Any, Any], Any] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -42,9 +42,9 @@ class Band:
         return max(self.out * self.width, self.size) > _LONGEST_TABLE
 
     def rows(self, outputs: Any) -> tuple[Any, Any]:
-        """Pixels and weights, both `(n, width)`. A pixel beyond an edge stands for that edge."""
-        xp, outputs = _xp(outputs), outputs[:, None]
-        pixels = self.first(outputs).astype(np.int64) + xp.arange(self.width)
+        """Pixels and weights, both `(width, n)`. A pixel beyond an edge stands for that edge."""
+        xp = _xp(outputs)
+        pixels = self.first(outputs).astype(np.int64) + xp.arange(self.width)[:, None]
         weights = self.weigh(outputs, pixels) if self.weigh else xp.ones(pixels.shape)
         # sin(pi) is not quite zero.
         return pixels.clip(0, self.size - 1), xp.where(abs(weights) > 1e-12, weights, 0)
@@ -52,7 +52,7 @@ class Band:
     @functools.cached_property
     def matrix(self) -> sparse.csr_array:
         pixels, weights = self.rows(np.arange(self.out))
-        places = np.indices(pixels.shape)[0].ravel(), pixels.ravel()
+        places = np.indices(pixels.shape)[1].ravel(), pixels.ravel()
         matrix = sparse.csr_array((weights.ravel(), places), (self.out, self.size))
         matrix.eliminate_zeros()
         return matrix
@@ -121,14 +121,14 @@ def filtered(
 
     def weigh(i: Any, j: Any) -> Any:
         distances = abs(j - centre(i).astype(float)) / stretch
-        counts = (distances < radius) & (repeat_edge | (j >= 0) & (j < size))
-        return _normalised(shape(distances) * counts)
+        weights = shape(distances) * (distances < radius)
+        return weights if repeat_edge else _normalised(weights * ((j >= 0) & (j < size)))
 
     return Band(size, out, math.ceil(2 * radius * stretch), first, weigh)
 
 
 def _normalised(weights: Any) -> Any:
-    totals = weights.sum(1, keepdims=True)
+    totals = weights.sum(0)
     return weights / (totals + (totals == 0))
 
 

@@ -103,7 +103,7 @@ class _Steps:
         for axis, band in bands.items() if self.means else ():
             with _like_numpy():
                 outputs = (jnp if band.is_long else np).arange(band.out)
-                count = (band.rows(outputs)[1] != 0).sum(1, np.int32)
+                count = (band.rows(outputs)[1] != 0).sum(0, np.int32)
             counts.append(jnp.expand_dims(count, along_axis(axis, y.ndim).offset_dims))
         return divided(y.astype(dtypes.widened(y.dtype)), math.prod(counts)) if counts else y
 
@@ -177,12 +177,16 @@ def _along_long(
     others = max(math.prod(map(known, before + after)), VECTOR)
     blocks = Blocks.of_at_most(target.workspace[0] // (4 * others * band.width), (band.out,))
 
-    def step(block: Block, total: Array) -> Array:
+    def table(block: Block, part: int, dtype: Any) -> Array:
         with _like_numpy():
-            pixels, weights = band.rows(block.coordinates()[0].astype(np.int64))
-            pixels, weights = pixels.T.astype(np.int32), weights.T.astype(np.finfo(wide).dtype)
+            outputs = block.coordinates()[0].astype(np.int64)
+            return materialize(lambda: band.rows(outputs)[part].astype(dtype), target)
+
+    def step(block: Block, total: Array) -> Array:
+        pixels, weights = table(block, 0, np.int32), table(block, 1, np.finfo(wide).dtype)
         if not transposed:
-            y = _along(x, axis, pixels, weights if band.weigh else None, wide, False)
+            used = weights if band.weigh else None
+            y = materialize(lambda: _along(x, axis, pixels, used, wide, False), target)
             return write(total, [*lead, *block.start], y)
         dy = from_bits(read(as_bits(x), [*lead, *block.start], (*before, *block.size)), x.dtype)
         dy = jnp.expand_dims(block.zero_repeats(dy.astype(wide), axis), axis)
