@@ -90,6 +90,7 @@ def is_safe(g: Geometry, channels: int, features: int, groups: int) -> bool:
     if any(1 < a.kernel < a.stride and a.out > 1 for a in g.axes[:-1]):
         return False
     if groups == channels == features > 1:
+        # Its slow depthwise code hangs under jaxlib 0.10.2.
         dilated = any(a.dilation > 1 and a.kernel > 1 for a in g.axes)
         if dilated or max(g.kernel) > 32:
             return False

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -50,28 +51,9 @@ def continuation(x: Array, axis: int, mode: str, length: int) -> Array:
     return part(jnp.tile(cycle, repeats), 0, length)
 
 
-def continuation_transpose(tail: Array, axis: int, mode: str, n: int) -> Array:
-    """Adds each element of a continuation onto its source, in an axis of length `n`."""
-    mode = "replicate" if n == 1 else mode
-    period = {"replicate": 1, "circular": n, "symmetric": 2 * n, "reflect": 2 * n - 2}[mode]
-    tail = pad_zeros(tail, [(0, -tail.shape[axis] % period)], axis)
-    cycle = tail.reshape(*tail.shape[:axis], -1, period, *tail.shape[axis + 1 :])
-    cycle = cycle.sum(axis, tail.dtype)
-    if mode in ("replicate", "circular"):
-        return pad_zeros(cycle, [(n - period, 0)], axis)
-    backward, forward = jnp.split(cycle, 2, axis)
-    edge = n - period // 2
-    backward = pad_zeros(jnp.flip(backward, axis), [(0, edge)], axis)
-    return backward + pad_zeros(forward, [(edge, 0)], axis)
-
-
 def lead_in(x: Array, axis: int, mode: str, length: int) -> Array:
     """The `length` elements that precede `x` along `axis`."""
     return jnp.flip(continuation(jnp.flip(x, axis), axis, mode, length), axis)
-
-
-def lead_in_transpose(head: Array, axis: int, mode: str, n: int) -> Array:
-    return jnp.flip(continuation_transpose(jnp.flip(head, axis), axis, mode, n), axis)
 
 
 def padded(x: Array, g: Geometry, fill: Any, first_axis: int = 1) -> Array:
@@ -94,13 +76,5 @@ def extend(x: Array, g: Geometry, first_axis: int = 1) -> Array:
 
 
 def extend_transpose(x: Array, g: Geometry) -> Array:
-    """Written out, since `jax.linear_transpose` is wrong for some integer operations."""
-    for axis, a in enumerate(g.axes, 1):
-        n, lo, mode = a.size, a.low, a.mode
-        if mode != "zeros":
-            head, x, tail = jnp.split(x, [max(lo, 0), max(lo, 0) + n], axis)
-            if head.shape[axis]:
-                x += lead_in_transpose(head, axis, mode, n)
-            if tail.shape[axis]:
-                x += continuation_transpose(tail, axis, mode, n)
-    return x
+    image = jnp.zeros_like(x, shape=(x.shape[0], *g.size, *x.shape[g.rank + 1 :]))
+    return jax.linear_transpose(lambda a: extend(a, g), image)(x)[0]

@@ -118,33 +118,27 @@ class Operands(NamedTuple):
     channels: tuple[int, int]  # into and out of the forward convolution
 
 
-def _read(
+def read_layer(
     name: str, image: Any, kernel: Any, window: Any, layout: Any, groups: Any
-) -> tuple[Operands, int]:
+) -> Operands:
+    """`name` is "x" for a layer's input, and "y" for a transposed layer's.
+
+    `window` is `(stride, padding, dilation, padding_mode)`.
+    """
     axes = Layout.parse(layout, kernel.ndim - 2)
     kernel_size, group_channels, features = axes.split_kernel(kernel.shape)
     _, size, found = axes.split(name, image.shape)
-    channels = group_channels * integer("groups", groups, 1), features
-    return Operands(axes, Window.parse(kernel_size, *window), size, channels), found
-
-
-def forward_window(x: Any, kernel: Any, window: Any, layout: Any, groups: Any) -> Operands:
-    """`window` is `(stride, padding, dilation, padding_mode)`."""
-    operands, found = _read("x", x, kernel, window, layout, groups)
-    if found != operands.channels[0]:
+    channels = group_channels * integer("groups", groups, 1)
+    operands = Operands(axes, Window.parse(kernel_size, *window), size, (channels, features))
+    if name == "x" and found != channels:
         raise ValueError(
-            f"x of shape {x.shape} has {found} channels, but a kernel of shape {kernel.shape} "
-            f"with groups={groups} takes {operands.channels[0]}. Check groups and layout."
+            f"x of shape {image.shape} has {found} channels, but a kernel of shape {kernel.shape} "
+            f"with groups={groups} takes {channels}. Check groups and layout."
         )
-    return operands
-
-
-def transposed_window(y: Any, kernel: Any, window: Any, layout: Any, groups: Any) -> Operands:
-    operands, found = _read("y", y, kernel, window, layout, groups)
-    if found != operands.channels[1]:
+    if name == "y" and found != features:
         raise ValueError(
-            f"y has {found} channels, but a kernel of shape {kernel.shape} has "
-            f"{operands.channels[1]} output channels. Pass the forward convolution's kernel."
+            f"y has {found} channels, but a kernel of shape {kernel.shape} has {features} output "
+            "channels. Pass the forward convolution's kernel."
         )
     return operands
 
@@ -152,7 +146,7 @@ def transposed_window(y: Any, kernel: Any, window: Any, layout: Any, groups: Any
 def forward_problem(
     x: Any, kernel: Any, window: Any, layout: Any, compute: Compute
 ) -> tuple[Problem, Layout]:
-    axes, windows, size, channels = forward_window(x, kernel, window, layout, compute.groups)
+    axes, windows, size, channels = read_layer("x", x, kernel, window, layout, compute.groups)
     return pass_problem(Op.FORWARD, windows.over(size), *channels, (x, kernel), compute), axes
 
 
@@ -160,7 +154,7 @@ def transposed_problem(
     y: Any, kernel: Any, size: Any, window: Any, layout: Any, compute: Compute
 ) -> tuple[Problem, Layout]:
     """`size` is `(output_shape, output_padding)`."""
-    axes, windows, out, channels = transposed_window(y, kernel, window, layout, compute.groups)
+    axes, windows, out, channels = read_layer("y", y, kernel, window, layout, compute.groups)
     geometry = windows.over(windows.source(out, *size))
     return pass_problem(Op.INPUT_GRAD, geometry, *channels, (y, kernel), compute), axes
 

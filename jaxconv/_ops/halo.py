@@ -3,16 +3,15 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays.padding import (
     continuation,
-    continuation_transpose,
     lead_in,
-    lead_in_transpose,
-    pad_zeros,
 )
 from jaxconv._spec.axis import Axis
 
@@ -56,6 +55,9 @@ class Split(Axis):
 
     def exchange(self, x: Array, axis: int) -> Array:
         """From this device's shard of the input, the inputs that its outputs read."""
+        return lax.dynamic_slice_in_dim(self._with_halos(x, axis), self._start(), self.read, axis)
+
+    def _with_halos(self, x: Array, axis: int) -> Array:
         index, (before, after) = lax.axis_index(self.name), self.halo
         parts = [x]
         if before:
@@ -69,31 +71,21 @@ class Split(Axis):
                 edge = continuation(x, axis, self.mode, after)
                 received = jnp.where(index == self.shards - 1, edge, received)
             parts.append(received)
-        extended, start = jnp.concatenate(parts, axis), before - self.low
-        if self.drift == 0:
-            return lax.slice_in_dim(extended, start, start + self.read, axis=axis)
-        return lax.dynamic_slice_in_dim(extended, start - index * self.drift, self.read, axis)
+        return jnp.concatenate(parts, axis)
 
     def exchange_transpose(self, part: Array, axis: int) -> Array:
         """Returns each halo to the shard that it came from, and adds it there."""
-        index, (before, after), n = lax.axis_index(self.name), self.halo, self.local
-        shape = (*part.shape[:axis], before + n + after, *part.shape[axis + 1 :])
-        start = before - self.low - (index * self.drift if self.drift else 0)
-        extended = lax.dynamic_update_slice_in_dim(
-            jnp.zeros_like(part, shape=shape), part, start, axis
+        shard, joined = (
+            jnp.zeros_like(part, shape=(*part.shape[:axis], n, *part.shape[axis + 1 :]))
+            for n in (self.local, self.local + sum(self.halo))
         )
-        head, x, tail = jnp.split(extended, [before, before + n], axis)
-        mirrors = self.mode not in ("zeros", "circular")
-        if before:
-            x += pad_zeros(self._send(head, -1), [(n - before, 0)], axis)
-            if mirrors:
-                x += jnp.where(index == 0, lead_in_transpose(head, axis, self.mode, n), 0)
-        if after:
-            x += pad_zeros(self._send(tail, 1), [(0, n - after)], axis)
-            if mirrors:
-                own = continuation_transpose(tail, axis, self.mode, n)
-                x += jnp.where(index == self.shards - 1, own, 0)
-        return x
+        # An old JAX cannot transpose a dynamic slice of integers.
+        joined = lax.dynamic_update_slice_in_dim(joined, part, self._start(), axis)
+        return jax.linear_transpose(lambda x: self._with_halos(x, axis), shard)(joined)[0]
+
+    def _start(self) -> Any:
+        """Where this device's outputs start to read, in its shard with the halos."""
+        return self.halo[0] - self.low - (self.drift and self.drift * lax.axis_index(self.name))
 
     def _send(self, edge: Array, direction: int) -> Array:
         """Passes `edge` one shard along. A shard with no sender gets zeros."""

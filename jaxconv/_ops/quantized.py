@@ -14,12 +14,13 @@ from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerAxis
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.programs import compiled
-from jaxconv._primitive import autodiff
+from jaxconv._primitive import autodiff, windowed
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.dtypes import INT32
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Problem
+from jaxconv._spec.target import Target
 
 
 def quantized_conv(
@@ -100,16 +101,32 @@ def _signed(a: Array, zero: Array | None) -> tuple[Array, Array | None]:
 
 
 @compiled(0, 1)
-def _quantized(
-    p: Problem, axes: Layout, x: Array, kernel: Array, x_zero: Array | None, zero: Array | None
-) -> Array:
+def _quantized(p: Problem, axes: Layout, x: Array, kernel: Array, *zeros: Array | None) -> Array:
+    x, kernel = axes.inward("x", x), axes.inward("kernel", kernel)
+    if 0 in (p.channels, p.features, *x.shape):
+        return axes.outward(jnp.zeros(p.shape("y", p.batch_shape(x.shape)), INT32))
+    if p.groups > 1 or max(p.channels, p.features) > 8:
+        return axes.outward(_corrected(p, x, kernel, *zeros))
+    # With so few channels, the corrections' int32 images dwarf the arrays, and so need slices.
+    shared, tree = jax.tree.flatten((kernel, *zeros))
+
+    def compute(_: Target, g: Geometry, x: Array, *shared: Array) -> list[Array]:
+        return [_corrected(p.replace(geometry=g), x, *jax.tree.unflatten(tree, shared))]
+
+    def held(_: Target, g: Geometry) -> int:
+        return 20 * max(g.pixels, g.windows)
+
+    cell, roles = windowed.Cell(p.shape("y", ()), INT32), f"x{'-' * len(shared)}y"
+    y = windowed.run("quantized_conv", compute, p.geometry, roles, cell, x, *shared, held=held)
+    return axes.outward(y)
+
+
+def _corrected(p: Problem, x: Array, kernel: Array, x_zero: Any, zero: Any) -> Array:
     """With zero points `a` and `b`, (x - a) * (w - b) = x * w - b (x * 1) - a (1 * (w - b)).
 
     Here `*` convolves, and `1` is an array of ones whose padding is zeros.
     """
-    x, x_zero = _signed(axes.inward("x", x), x_zero)
-    kernel, zero = _signed(axes.inward("kernel", kernel), zero)
-    g = p.geometry
+    (x, x_zero), (kernel, zero), g = _signed(x, x_zero), _signed(kernel, zero), p.geometry
 
     def convolve(x: Array, kernel: Array, algorithm: str = "auto") -> Array:
         channels, groups = x.shape[-1], x.shape[-1] // kernel.shape[-2]
@@ -120,12 +137,10 @@ def _quantized(
     def per_feature(values: Array, like: Array) -> Array:
         return lax.broadcast_to_rank(values, like.ndim)
 
-    if not p.channels or not p.features:
-        return axes.outward(jnp.zeros(p.shape("y", p.batch_shape(x.shape)), INT32))
     weights = kernel.astype(INT32) - (0 if zero is None else per_feature(zero, kernel))
     if p.group_channels == 1 and p.groups > 1:  # There is no GEMM, and so no gain from bytes.
         x = x.astype(np.int16) - (0 if x_zero is None else x_zero[0].astype(np.int16))
-        return axes.outward(convolve(x, weights.astype(np.int16), p.algorithm))
+        return convolve(x, weights.astype(np.int16), p.algorithm)
     y = convolve(x, kernel, p.algorithm)
     if zero is not None:
         # A product with ones adds up each group's channels without widening all of `x` first.
@@ -142,4 +157,4 @@ def _quantized(
             y -= per_feature(convolve(jnp.ones((*g.size, 1), INT32), taps), y)
         else:
             y -= per_feature(taps.reshape(-1, p.features).sum(0, INT32), y)
-    return axes.outward(y)
+    return y

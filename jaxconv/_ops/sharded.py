@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._ops import halo
-from jaxconv._ops.arguments import Compute, forward_window, pass_problem, transposed_window
+from jaxconv._ops.arguments import Compute, pass_problem, read_layer
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
@@ -63,7 +63,7 @@ def sharded_conv(
     """
     x, kernel = as_array("x", x), as_array("kernel", kernel)
     options = (stride, padding, dilation, padding_mode)
-    axes, window, size, channels = forward_window(x, kernel, options, layout, groups)
+    axes, window, size, channels = read_layer("x", x, kernel, options, layout, groups)
     compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     image = _SplitImage.of(mesh, spec, axes, x.shape, window, window.place(size))
     problem = pass_problem(Op.FORWARD, image.geometry, *channels, (x, kernel), compute)
@@ -102,7 +102,7 @@ def sharded_conv_transpose(
     """
     y, kernel = as_array("y", y), as_array("kernel", kernel)
     options = (stride, padding, dilation, padding_mode)
-    axes, window, out, channels = transposed_window(y, kernel, options, layout, groups)
+    axes, window, out, channels = read_layer("y", y, kernel, options, layout, groups)
     compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     size = window.source(out, output_shape, output_padding)
     image = _SplitImage.of(mesh, spec, axes, y.shape, window, window.place(size))

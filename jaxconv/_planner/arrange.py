@@ -1,13 +1,12 @@
 """From a lowering to a plan: the shards, rewrites and schedule with which it computes a task."""
 
-import dataclasses
 import math
 
 from jaxconv._arrays.slices import budget
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner import rewrites, shards, slicing
-from jaxconv._planner.packed_windows import PackedWindows
+from jaxconv._planner.packed_windows import packed_windows
 from jaxconv._planner.plan import Plan
 from jaxconv._spec import dtypes
 from jaxconv._spec.kernel_form import USUAL, KernelForm
@@ -31,18 +30,18 @@ def simplified(p: Task, lowering: Lowering) -> tuple[Task, tuple[rewrites.Rewrit
     """The task without what `lowering` need not know of, and the rewrites that lead there."""
     chain: list[rewrites.Rewrite] = []
     if p.geometry.extended() != p.geometry:
-        chain.append(rewrites.Extend(p))
+        chain.append(rewrites.extend(p))
         p = chain[-1].inner
     padded = any(max(pair) > 0 for pair in p.geometry.padding)
     if p.skips_padding and padded and p.op is Op.FORWARD and dtypes.kind(p.dtype) >= dtypes.FLOAT:
-        chain.append(rewrites.SkipPadding(p))
+        chain.append(rewrites.skip_padding(p))
         p = chain[-1].inner
     live = [len(axis.live_taps) for axis in p.geometry.axes]
     if p.op in PASSES and lowering.drops_taps(p) and 0 < math.prod(live) < p.geometry.taps:
-        chain.append(rewrites.DropTaps(p))
+        chain.append(rewrites.drop_taps(p))
         p = chain[-1].inner
     if p.packed and (lowering.obstacle(p) or not lowering.masks_segments(p)):
-        chain.append(PackedWindows(p))
+        chain.append(packed_windows(p))
         p = chain[-1].inner
     return p, tuple(chain)
 
@@ -64,13 +63,12 @@ def _for_kernel_form(plan: Plan, form: KernelForm) -> Plan:
     if form == USUAL:
         return plan
     lowering, task = LOWERINGS[plan.lowering], plan.task.replace(kernel_form=form)
-    kinds = {type(rewrite) for rewrite in plan.rewrites} - {rewrites.Extend}
+    kinds = {rewrite.name for rewrite in plan.rewrites} - {"padding mode"}
     readable = not kinds and lowering.reads_kernel(plan.innermost.replace(kernel_form=form))
-    if not readable and kinds != {rewrites.Mirror}:  # Mirroring starts from any form.
-        return plan.replace(task=task, rewrites=(rewrites.ReorderKernel(task), *plan.rewrites))
-    chain = (dataclasses.replace(r, outer=r.outer.replace(kernel_form=form)) for r in plan.rewrites)
-    plan = plan.replace(task=task, rewrites=tuple(chain))
-    return plan.replace(schedule=lowering.schedule(plan.innermost))
+    # Mirroring starts from any form.
+    if (readable or kinds == {"mirrored"}) and (direct := _with_rewrites(plan.lowering, task, ())):
+        return direct
+    return plan.replace(task=task, rewrites=(rewrites.reorder_kernel(task), *plan.rewrites))
 
 
 def fits(plan: Plan) -> bool:
@@ -122,5 +120,5 @@ def _mirrors(lowering: Lowering, p: Task) -> bool:
 
 def _mirror(name: str, p: Task) -> rewrites.Rewrite:
     if p.op is not Op.KERNEL_GRAD:
-        return rewrites.Mirror(p)
-    return rewrites.MirrorKernelGrad(p, Plan(p, name, LOWERINGS[name].schedule(p)).run)
+        return rewrites.mirror(p)
+    return rewrites.mirror_kernel_grad(p, Plan(p, name, LOWERINGS[name].schedule(p)).run)

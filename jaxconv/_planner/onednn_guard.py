@@ -33,7 +33,8 @@ class Tested(NamedTuple):
     can_store: bool
 
 
-# The builds of jaxlib for x86-64 Linux that CI tests, by version and commit.
+# The builds of jaxlib for x86-64 Linux that CI tests, by version and commit. Without AVX-512, the
+# matrix product of 0.10.2 corrupts the heap.
 TESTED = {
     ("0.10.2", "990e6a0b84138346e6a38785412f36356e0e5dc3"): Tested(
         {"float32": "avx2", "matmul": "avx512bw"}, can_store=False

@@ -13,8 +13,9 @@ from jax import Array
 from jaxconv._arrays.loops import materialize
 from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._planner.rewrites import ReorderKernel, Rewrite
+from jaxconv._planner.rewrites import Rewrite
 from jaxconv._spec import dtypes
+from jaxconv._spec.kernel_form import USUAL
 from jaxconv._spec.problem import PASSES, ROLES, Op, Task
 from jaxconv._spec.sizes import MIB, Shape
 
@@ -83,7 +84,7 @@ class Plan:
         if not self._is_one_step:
             return self._run_from(0, *factors, *changes)
         # XLA would copy a transposed result twice, to get it out of the conditional.
-        outside = int(p.op is Op.KERNEL_GRAD and self.rewrites[:1] == (ReorderKernel(p),))
+        outside = int(p.op is Op.KERNEL_GRAD and p.kernel_form != USUAL)
         run = functools.partial(materialize, functools.partial(self._run_from, outside), p.target)
         return self.rewrites[0].run(run, *factors, *changes) if outside else run(*factors, *changes)
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxconv._arrays.slices import Function
-from jaxconv._arrays.workarounds import as_bits, from_bits
+from jaxconv._arrays.slices import Along, Cut, Function
 from jaxconv._planner.shards import rest
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.sizes import Shape, is_symbolic
 from jaxconv._spec.target import Target
 
 
@@ -25,33 +25,20 @@ class Mapped(NamedTuple):
 def over_axis(f: Function, mapped: Mapped, target: Target) -> Function:
     """`f` over one more leading axis: in a loop where possible, since `vmap` slows its gathers."""
 
-    def side_by_side(*arrays: Array) -> list[Array]:
-        results = jax.vmap(f, [0 if m else None for m in mapped.operands])(*arrays)
-        return [a if m else a.sum(0, a.dtype) for a, m in zip(results, mapped.results)]
+    def one(*arrays: Array) -> list[Array]:
+        results = f(*(a[0] if m else a for a, m in zip(arrays, mapped.operands)))
+        return [a[None] if m else a for a, m in zip(results, mapped.results)]
 
-    def in_turn(*arrays: Array) -> list[Array]:
-        types: dict[int, Any] = {}
+    def compute(*arrays: Array) -> Sequence[Array]:
+        length = next(a.shape[0] for a, m in zip(arrays, mapped.operands) if m)
+        if target.runs_in_turn and not is_symbolic(length) and length:
+            operands, results = (tuple(Along(0) if m else None for m in each) for each in mapped)
+            cut = Cut(Axis(length, 1), operands, results, skipped=length - 1)
+            return cut.around(one, target)(*arrays)
+        stacked = jax.vmap(f, [0 if m else None for m in mapped.operands])(*arrays)
+        return [a if m else a.sum(0, a.dtype) for a, m in zip(stacked, mapped.results)]
 
-        def compute(slices: list[Any]) -> Sequence[Array]:
-            return f(*(a if s is None else from_bits(s, a.dtype) for a, s in zip(arrays, slices)))
-
-        def step(totals: dict[int, Array], slices: list[Any]) -> Any:
-            parts = dict(enumerate(compute(slices)))
-            totals = {i: total + parts.pop(i) for i, total in totals.items()}
-            types.update((i, part.dtype) for i, part in parts.items())
-            return totals, jax.tree.map(as_bits, parts)
-
-        stacks = [as_bits(a) if m else None for a, m in zip(arrays, mapped.operands)]
-        totals = {}
-        if not all(mapped.results):
-            like = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), stacks)
-            results = zip(jax.eval_shape(compute, like), mapped.results)
-            totals = {i: jnp.zeros_like(a) for i, (a, m) in enumerate(results) if not m}
-        totals, stacked = lax.scan(step, totals, stacks)
-        stacked = jax.tree.map(from_bits, stacked, types)
-        return [(totals | stacked)[i] for i in range(len(mapped.results))]
-
-    return in_turn if target.runs_in_turn else side_by_side
+    return compute
 
 
 def over_shards(

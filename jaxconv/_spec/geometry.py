@@ -17,7 +17,8 @@ def channels_last_numbers(rank: int) -> jax.lax.ConvDimensionNumbers:
     return jax.lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)
 
 
-def _per_axis(name: str) -> "functools.cached_property[Shape]":
+def each_of_axes(name: str) -> "functools.cached_property[Shape]":
+    """The property that gives a tuple of that attribute of each of its owner's `axes`."""
     return functools.cached_property(lambda g: tuple(getattr(axis, name) for axis in g.axes))
 
 
@@ -27,15 +28,15 @@ class Geometry:
 
     axes: tuple[Axis, ...]
 
-    size = _per_axis("size")
-    kernel = _per_axis("kernel")
-    stride = _per_axis("stride")
-    dilation = _per_axis("dilation")
-    inflation = _per_axis("inflation")
-    low = _per_axis("low")
-    span = _per_axis("span")
-    padded = _per_axis("padded")
-    out = _per_axis("out")
+    size = each_of_axes("size")
+    kernel = each_of_axes("kernel")
+    stride = each_of_axes("stride")
+    dilation = each_of_axes("dilation")
+    inflation = each_of_axes("inflation")
+    low = each_of_axes("low")
+    span = each_of_axes("span")
+    padded = each_of_axes("padded")
+    out = each_of_axes("out")
 
     @property
     def padding(self) -> list[tuple[int, int]]:

@@ -13,10 +13,10 @@ from jaxconv._swap import state
 
 def hold(value: Any) -> Any:
     if type(value) is types.MethodType:
-        return _Method(hold(value.__func__), hold(value.__self__))
+        return _Made(types.MethodType, (hold(value.__func__), hold(value.__self__)), {})
     if type(value) is functools.partial:
         keywords = {name: hold(each) for name, each in value.keywords.items()}
-        return _Partial(hold(value.func), tuple(map(hold, value.args)), keywords)
+        return _Made(functools.partial, tuple(map(hold, (value.func, *value.args))), keywords)
     leaves = jax.tree.leaves(value, state.is_node)
     stateful = any(isinstance(a, jax.Array | np.ndarray) or state.is_node(a) for a in leaves)
     return value if stateful else Static(value)
@@ -24,11 +24,9 @@ def hold(value: Any) -> Any:
 
 def release(held: Any) -> Any:
     """The inverse of `hold`."""
-    if type(held) is _Method:
-        return types.MethodType(release(held.function), release(held.instance))
-    if type(held) is _Partial:
+    if type(held) is _Made:
         keywords = {name: release(each) for name, each in held.keywords.items()}
-        return functools.partial(release(held.function), *map(release, held.args), **keywords)
+        return held.kind(*map(release, held.args), **keywords)
     return held.value if type(held) is Static else held
 
 
@@ -48,14 +46,9 @@ class Static:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Method:
-    function: Any
-    instance: Any
+class _Made:
+    """A method or a partial, as the call that makes it."""
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Partial:
-    function: Any
+    kind: type = dataclasses.field(metadata={"static": True})
     args: tuple[Any, ...]
     keywords: dict[str, Any]

@@ -18,6 +18,7 @@ from tests.helpers import (
     assert_close,
     assert_ours,
     assert_same_bits,
+    compilations,
     compiled_text,
     cpu_mesh,
     planned_for,
@@ -338,3 +339,27 @@ def test_a_large_batch_in_slices_is_its_examples_side_by_side(rng, optimized, na
     each = jax.vmap(with_gradients(f), (0, None, None, 0))(x, *rest, dy)
     assert_close([y, dx], each[:2])
     assert_close(shared, [a.sum(0) for a in each[2:]], 1e-3)  # These sum millions of terms.
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("dtype", ["float32", "int32", "uint8"])
+@pytest.mark.parametrize(("shape", "axis"), [((700,), 0), ((2, 300, 3), 1), ((4, 50), 1)])
+def test_a_long_median_along_one_axis(rng, dtype, shape, axis):
+    x = random(rng, shape, dtype)
+    padded = np.pad(x, [(65, 64) if i == axis else (0, 0) for i in range(x.ndim)], "wrap")
+    expected = np.sort(np.lib.stride_tricks.sliding_window_view(padded, 130, axis))[..., 65]
+    f = P(ndimage.median_filter, size=130, mode="wrap", axes=axis)
+    assert_same_bits(f(jnp.asarray(x)), expected)
+    if dtype == "float32":
+        x.flat[7] = np.nan
+        covered = scipy.ndimage.maximum_filter1d(np.isnan(x), 130, axis, mode="wrap")
+        np.testing.assert_array_equal(f(jnp.asarray(x)), np.where(covered, np.nan, expected))
+
+
+def test_only_a_new_pattern_of_zeros_compiles_a_stencil_again(rng):
+    x, star = jnp.asarray(random(rng, (9, 8))), np.array([[0, 1, 0], [1, 1, 1], [0, 1, 0]])
+    ndimage.convolve(x, star * rng.random((3, 3)))
+    with compilations() as found:
+        y = ndimage.convolve(x, weights := star * rng.random((3, 3)))
+    assert not found
+    assert_close(y, scipy.ndimage.convolve(np.asarray(x), weights))

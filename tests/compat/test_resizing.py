@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxconv._spec.target import Target
 from jaxconv.compat import torch as F
 from jaxconv.compat.image import resize
 from tests.cases import pick
@@ -206,9 +207,7 @@ ERRORS = {
     "Unknown resize method": P(resize, X, X.shape, "quintic"),
     "shape must be from 0": P(resize, X, (1, 2, -1, 4), "linear"),
     "shape must be an integer": P(resize, X, (1, 2, 2.5, 4), "linear"),
-    "to 1,000,000,000 values needs 2 weights for each": P(
-        resize, X, (1, 2, 2 * 10**9, 4), "linear"
-    ),
+    "needs 2 weights for each. The limits": P(resize, X, (1, 2, 2 * 10**9, 4), "linear"),
     "must have 3 or 4 or 5 axes": P(F.interpolate, X[0, 0], 3),
     "either size or scale_factor": P(F.interpolate, X, 3, 2.0),
     "needs scale_factor": P(F.interpolate, X, 3, recompute_scale_factor=True),
@@ -225,3 +224,38 @@ ERRORS = {
 def test_errors(message):
     with pytest.raises((TypeError, ValueError), match=message):
         ERRORS[message]()
+
+
+LONG = {method: P(resize, shape=(2, 37, 131), method=method) for method in METHODS}
+LONG |= {
+    "interpolate": P(F.interpolate, size=131, mode="linear", align_corners=True),
+    "nearest-exact": P(F.interpolate, scale_factor=1.7, mode="nearest-exact"),
+    "adaptive mean": P(F.adaptive_avg_pool2d, output_size=(13, 17)),
+    "adaptive max": P(F.adaptive_max_pool2d, output_size=(13, 17)),
+}
+
+
+@pytest.mark.by_version
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", LONG)
+def test_a_long_axis_without_tables_gives_what_tables_give(rng, monkeypatch, strict, name, dtype):
+    f, x = LONG[name], random(rng, (2, 90, 53), dtype)
+    operands = x, random(rng, jax.eval_shape(f, x).shape, dtype)
+    expected = with_gradients(f)(*operands)
+    jax.clear_caches()
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxconv._ops.resample.band._LONGEST_TABLE", 0)
+        patch.setattr(Target, "workspace", (100_000, 2**23))  # Blocks that do not divide the axis.
+        program = with_gradients(f).lower(*operands)
+    jax.clear_caches()
+    assert "scatter" in program.as_text()
+    assert_close(program.compile()(*operands), expected)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+def test_a_minute_of_audio_is_resampled_as_by_pytorch(rng, optimized, mode):
+    torch, x = pytest.importorskip("torch"), random(rng, (1, 1, 60 * 44_100))
+    expected = torch.nn.functional.interpolate(torch.tensor(x), 60 * 48_000, mode=mode)
+    assert_close(F.interpolate(x, 60 * 48_000, mode=mode), expected.numpy())

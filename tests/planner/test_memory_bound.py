@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +28,18 @@ P = functools.partial
 
 
 def assert_bounded(f, *operands, times=3):
-    lowered = jax.jit(f).lower(*operands)
+    """It counts XLA's temporaries, and the most that NumPy holds while JAX traces."""
+    tracemalloc.start()
+    try:
+        lowered = jax.jit(f).lower(*operands)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
     arrays = jax.tree.leaves((operands, lowered.out_info))
     largest = max(a.size * jnp.dtype(a.dtype).itemsize for a in arrays)
     temporaries = lowered.compile().memory_analysis().temp_size_in_bytes
-    assert temporaries <= times * largest + 64e6, (
-        f"{temporaries / largest:.1f} times {largest} bytes"
+    assert max(temporaries + held, peak) <= times * largest + 64e6, (
+        f"{temporaries / largest:.1f} times {largest} bytes, and {peak} bytes while tracing"
     )
 
 
@@ -86,19 +93,31 @@ def test_odd_patches(seed):
     assert_step_bounded(P(jaxconv.im2col, kernel_size=layer.kernel, layout=layout, **options), x)
 
 
-def large_call(name, dtype, rng):
+FORMS = ["usual", "short axis", "many channels", "one huge channel", "wide window"]
+
+
+def large_call(name, dtype, form, rng):
     """A seeded call of a public function, whose input has 64 to 200 MB: `f`, and its operands."""
     c, o, k = pick(rng, [2, 8, 64]), pick(rng, [2, 8, 32]), pick(rng, [2, 3, 5])
     n, s = pick(rng, [3, 16, 64]), pick(rng, [1, 2])
+    n, c, o = {"many channels": (1, 1024, o), "one huge channel": (1, 1, 1)}.get(form, (n, c, o))
     pixels = rng.uniform(64e6, 200e6) / (n * c * jnp.dtype(dtype).itemsize)
     h, w = int(pixels**0.5) // 4 * 4, int(pixels**0.5) // 2 * 2 + 2
+    if form == "short axis":
+        h, w = int(pixels) // 24 * 4, 6
+    elif form == "wide window":
+        n, h, w = int(n * pixels) // 120, 12, 10
+    box = 31 if form == "wide window" else k  # The side of a filter's window.
     x, y, kernel = (n, h, w, c), (n, h // s, w // s, o), (k, k, c, o)
     window = {"stride": s, "padding": "SAME"}
-    pool = window | {"kernel_size": (pick(rng, [k, 13]),) * 2, "dilation": pick(rng, [1, 1, 300])}
     split = window | {
         "mesh": cpu_mesh({"a": 2}, jax.sharding.AxisType.Auto),
         "spec": jax.P(None, "a"),
     }
+    if form != "usual":
+        window |= {"padding_mode": pick(rng, MODES), "dilation": 1 + 20 * (form == "wide window")}
+    pool = {"kernel_size": (pick(rng, [k, 13]),) * 2, "dilation": pick(rng, [1, 1, 300])} | window
+    edge = "constant" if form == "usual" else "edge"
     first, resizing = [(n, c, h, w), (o, c, k, k)], "bicubic" if "float" in dtype else "nearest"
     f, *shapes = {
         "conv": (P(jaxconv.conv, **window), x, kernel),
@@ -134,11 +153,15 @@ def large_call(name, dtype, rng):
         "compat.torch": (P(compat_torch.conv2d, stride=s), *first),
         "compat.signal": (P(signal.convolve, method="direct"), (n * h, w * c), (k, k)),
         "compat.signal.fftconvolve": (P(signal.fftconvolve, axes=1), (n * h, w * c), (1, 9 * k)),
-        "compat.signal.upfirdn": (P(signal.upfirdn, up=k, down=4), (40 * k,), (n, h * w * c)),
-        "compat.ndimage": (ndimage.convolve, x, (1, k, k, 1)),
+        "compat.signal.upfirdn": (
+            P(signal.upfirdn, up=k, down=4, mode=edge),
+            (40 * k,),
+            (n, h * w * c),
+        ),
+        "compat.ndimage": (ndimage.convolve, x, (1, box, box, 1)),
         "compat.ndimage.sparse": (P(ndimage.correlate, weights=np.tri(13), axes=(1, 2)), x),
-        "compat.ndimage.uniform_filter": (P(ndimage.uniform_filter, size=k, axes=(1, 2)), x),
-        "compat.ndimage.minimum_filter": (P(ndimage.minimum_filter, size=k, axes=(1, 2)), x),
+        "compat.ndimage.uniform_filter": (P(ndimage.uniform_filter, size=box, axes=(1, 2)), x),
+        "compat.ndimage.minimum_filter": (P(ndimage.minimum_filter, size=box, axes=(1, 2)), x),
         "compat.ndimage.median_filter": (P(ndimage.median_filter, size=k * k, axes=(1, 2)), x),
         "scan_windows": (P(weighted_taps, kernel_size=(13, 13)), x, (169,)),
         "compat.image": (P(image.resize, shape=(n, h * k // 4, w // s, c), method="cubic"), x),
@@ -171,15 +194,19 @@ def test_every_public_function_has_a_large_call():
 
 @pytest.mark.sample(6)
 @pytest.mark.parametrize(
-    ("name", "dtype"),
+    ("name", "dtype", "form"),
     [
-        *itertools.product(FUNCTIONS, ["float32", "bfloat16", "float16", "int8"]),
-        *itertools.product(["quantized_conv"], ["int8", "uint8"]),
+        *itertools.product(FUNCTIONS, ["float32", "bfloat16", "float16", "int8"], FORMS[:1]),
+        *itertools.product(FUNCTIONS, ["bfloat16"], FORMS[1:]),
+        *itertools.product(FUNCTIONS, ["int8"], ["one huge channel"]),
+        *itertools.product(FUNCTIONS, ["float32"], ["wide window"]),
+        *itertools.product(["quantized_conv"], ["int8", "uint8"], FORMS),
     ],
 )
-def test_every_public_function(name, dtype):
+def test_every_public_function(name, dtype, form):
     """Where it calls oneDNN, its plans without oneDNN are held to the bound too."""
-    f, operands = large_call(name, dtype, np.random.default_rng([*name.encode(), *dtype.encode()]))
+    rng = np.random.default_rng([*name.encode(), *dtype.encode()])
+    f, operands = large_call(name, dtype, form, rng)
     for allowed in [True, False] if calls_onednn(f, *operands) else [True]:
         with contenders.onednn(allowed):
             assert_each_pass_bounded(name, dtype, P(f), operands)
@@ -193,6 +220,47 @@ def assert_each_pass_bounded(name, dtype, f, operands):
     arrays = jax.eval_shape(f, *operands), *operands
     for i in range(min(len(operands), 2) if "float" in dtype else 0):
         assert_bounded(lambda dy, *a, i=i: jax.vjp(f, *a)[1](dy)[i], *arrays, times=times)
+
+
+LINEAR = P(compat_torch.interpolate, scale_factor=48 / 44.1, mode="linear")
+CUBIC = P(image.resize, method="cubic")
+BLOW_UPS = {
+    "a short axis under a wide bell": (P(ndimage.gaussian_filter, sigma=50), (1024, 1024, 3)),
+    "a box of a million": (P(ndimage.uniform_filter, size=10**6), (512, 512)),
+    "one sample in a billion": (P(signal.upfirdn, [1.0, 2.0], down=10**9, mode="edge"), (1000,)),
+    "the longest table": (LINEAR, (1, 1, 344_000)),
+    "two minutes of audio": (LINEAR, (1, 1, 120 * 44_100)),
+    "ten minutes of audio": (LINEAR, (1, 1, 600 * 44_100)),
+    "bfloat16 bell": (P(ndimage.gaussian_filter, sigma=2, axes=(0, 1)), (2048, 2048, 16)),
+    "median of channels": (P(ndimage.median_filter, size=3, axes=(0, 1)), (1024, 1024, 32)),
+    "bfloat16 cubic": (P(CUBIC, shape=(4, 250, 240, 256)), (4, 256, 256, 256)),
+    "bfloat16 volume": (P(CUBIC, shape=(400, 410, 420)), (430, 420, 410)),
+    "a scan under a wide dilation": (
+        lambda x: jaxconv.scan_windows(lambda t, a, _: (t + a, None), x, x, (3, 3), **WIDE)[0],
+        (64, 128, 128, 4),
+    ),
+}
+WIDE = {"dilation": 300, "padding": "SAME", "padding_mode": "reflect"}
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("name", BLOW_UPS)
+def test_blow_ups(name):
+    (f, shape), dtype = BLOW_UPS[name], "bfloat16" if "bfloat16" in name else "float32"
+    assert_each_pass_bounded(name, dtype, f, [shaped(*shape, dtype=dtype)])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ndimage.uniform_filter(x, 10**7),
+        lambda x: jaxconv.max_pool(x, (3, 3), **WIDE | {"dilation": 10**4}),
+        lambda x: jaxconv.conv(x, x[:3, :3, None], **WIDE | {"dilation": 10**4}),
+    ],
+)
+def test_padding_that_dwarfs_the_input_is_refused(call):
+    with pytest.raises(ValueError, match=r"would pad an input of size .* Use a smaller window"):
+        call(jnp.ones((9, 8, 1)))
 
 
 @pytest.mark.parametrize("length", [640_000, 640_001])

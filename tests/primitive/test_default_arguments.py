@@ -48,8 +48,7 @@ def test_forward_mode(rng, x64, name):
     assert_close(slopes(operands, tangents), [expected] * 3, 1e-7)
 
 
-# `jet` has no rule for JAX's `scan` and `shard_map`, and we give it none for the others.
-NO_JET = ("deform_conv", "map_tiles", "sharded", "scan_windows", "compat.ndimage.median")
+NO_JET = ("map_tiles", "sharded", "scan_windows")  # It has no rule for `scan` and `shard_map`.
 
 
 @pytest.mark.sample(3)
@@ -57,8 +56,15 @@ NO_JET = ("deform_conv", "map_tiles", "sharded", "scan_windows", "compat.ndimage
 def test_jet(rng, x64, name):
     f, shapes = FUNCTIONS[name]
     operands, tangents = draw(rng, shapes), draw(rng, shapes)
-    _, (slope,) = jax.jit(lambda a, t: jet.jet(f, a, [[each] for each in t]))(operands, tangents)
-    assert_close(slope, jax.jit(P(jax.jvp, f))(operands, tangents)[1])
+
+    def slope(t):
+        def along(t):
+            return f(*(a + (t + t**2 / 2) * each for a, each in zip(operands, tangents)))
+
+        return jax.jvp(along, (t,), (1.0,))[1]
+
+    _, series = jax.jit(lambda a, t: jet.jet(f, a, [[each] * 2 for each in t]))(operands, tangents)
+    assert_close(series, jax.jit(lambda: jax.jvp(slope, (0.0,), (1.0,)))())
 
 
 @pytest.mark.sweep
@@ -132,23 +138,21 @@ def test_grad_of_vmap_builds_one_kernel_gradient():
     assert compiled.memory_analysis().temp_size_in_bytes < 12 * 4 * kernel.size  # Not 128 times.
 
 
+RULES = dict.fromkeys(["conv", "swap", "compat.lax", "compat.torch"], Op.FORWARD)
+RULES |= {"conv_transpose": Op.INPUT_GRAD, "conv_kernel_grad": Op.KERNEL_GRAD}
+RULES |= {"im2col": Op.IM2COL, "col2im": Op.COL2IM}
+
+
 @pytest.mark.sample(2)
-@pytest.mark.parametrize("name", ["conv", "conv_transpose", "conv_kernel_grad", "im2col", "col2im"])
+@pytest.mark.parametrize("name", RULES)
 def test_grad_runs_the_custom_rules(rng, monkeypatch, name):
     """A rule that is made to double its result doubles the gradient."""
-    op, options, shapes = {
-        "conv": (Op.FORWARD, {}, [(7, 2), (3, 2, 4)]),
-        "conv_transpose": (Op.INPUT_GRAD, {}, [(7, 4), (3, 2, 4)]),
-        "conv_kernel_grad": (Op.KERNEL_GRAD, {"kernel_size": (3,)}, [(7, 2), (5, 4)]),
-        "im2col": (Op.IM2COL, {"kernel_size": (3,)}, [(7, 2)]),
-        "col2im": (Op.COL2IM, {"output_shape": (7,), "kernel_size": (3,)}, [(5, 6)]),
-    }[name]
+    op, (f, shapes) = RULES[name], FUNCTIONS[name]
     operands = [random(rng, shape) for shape in shapes]
 
     def gradients():
         jax.clear_caches()
-        f = P(getattr(jaxconv, name), **options)
-        return jax.jit(jax.grad(lambda a: jnp.sin(f(*a)).sum()))(operands)
+        return jax.jit(jax.grad(lambda a, *rest: jnp.sin(f(a, *rest)).sum()))(*operands)
 
     plain, function = gradients(), vjp_rules.WITH_CUSTOM_VJP[op]
     rule = function.bwd
@@ -156,7 +160,7 @@ def test_grad_runs_the_custom_rules(rng, monkeypatch, name):
     monkeypatch.setattr(function, "bwd", lambda *a: tuple(2 * g for g in rule(*a)))
     doubled = gradients()
     jax.clear_caches()
-    assert_close(doubled, [2 * g for g in plain])
+    assert_close(doubled, 2 * plain)
 
 
 def test_grad_runs_the_custom_rule_of_deform_conv(monkeypatch):

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator
 
 from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.geometry import Geometry, each_of_axes
 from jaxconv._spec.problem import Op, Task
-from jaxconv._spec.sizes import Shape, ceil_div
+from jaxconv._spec.sizes import ceil_div
 
 
 def fast_length(least: int) -> int:
@@ -66,17 +66,9 @@ class Frames:
 
     axes: tuple[Framing, ...]
 
-    @property
-    def counts(self) -> Shape:
-        return tuple(f.count for f in self.axes)
-
-    @property
-    def tile(self) -> Shape:
-        return tuple(f.tile for f in self.axes)
-
-    @property
-    def lengths(self) -> Shape:
-        return tuple(f.length for f in self.axes)
+    counts = each_of_axes("count")
+    tile = each_of_axes("tile")
+    lengths = each_of_axes("length")
 
     @property
     def points(self) -> int:

@@ -70,8 +70,9 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
 def _by_sliding(x: Array, dy: Array, size: Shape, p: Task) -> Array:
     """A forward call with the block's `dy` as its kernel, whose windows are our taps.
 
-    oneDNN sums over its channels, so ours join the last spatial axis. That needs no transpose, and
-    gives it long rows of results. The examples are one more spatial axis.
+    oneDNN would sum over the channels, which the gradient must keep apart. So `x` goes from
+    `(N, H, W, C)` to `(1, N, H, W * C, 1)`, and its taps lie `C` apart on that last spatial axis.
+    That needs no transpose, and gives oneDNN long rows of results.
     """
     examples, *windows = size
     axes = [Axis(a.footprint(n), n, dilation=a.stride) for a, n in zip(p.geometry.axes, windows)]

@@ -96,7 +96,7 @@ def _convolve(p: Problem, axes: Layout, offset_groups: int, *given: Any) -> Arra
     if 0 in (*arrays[0].shape, *arrays[1].shape):
         return axes.outward(jnp.zeros(p.shape("y", batch), p.dtype))
     x, kernel, *shifts = arrays
-    # Large arrays of integers stay as they are, and are converted a slice at a time.
+    # Large arrays of integers stay as they are, and are converted a block at a time.
     x = x.astype(p.operand_dtype) if dtypes.kind(x.dtype) >= dtypes.FLOAT else x
     operands = [x, kernel.astype(p.operand_dtype), *shifts]
     shift_size = max(math.prod(a.shape[len(batch) :]) for a in shifts)

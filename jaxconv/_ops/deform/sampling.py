@@ -72,8 +72,6 @@ class Deformation:
         `(N, *out, G, taps)`.
         """
         g = self.problem.geometry
-        # Integers become floats only here, a slice of the batch at a time.
-        x, offsets = (a.astype(dtypes.floating(a.dtype)) for a in (x, offsets))
         # Offsets can reach anywhere, so what negative padding crops must really be gone.
         crops = [(min(lo, 0), min(hi, 0)) for lo, hi in g.padding]
         x = padding.pad_zeros(padding.extend(x, g), crops)

@@ -82,7 +82,9 @@ class _Rank:
                 hit = (winner < 0) & ((pixels == y) | (pixels != pixels))
                 return jnp.where(hit, entry(np.array(self.taps, np.int32), i), winner)
 
-            return taps.among(self.taps).fold(step, jnp.full(y.shape, -1, np.int32))
+            return taps.among(self.taps).fold(
+                step, jnp.full(y.shape, -1, np.int32), _LARGEST_NETWORK
+            )
 
         images, y = lax.stop_gradient((images, y))
         return large_windows.at_winners(dx, walk(search, g, target, images, per_window=[y]), g)

@@ -1,13 +1,15 @@
 """Puts the values of a max pool back at its indices, among zeros."""
 
-import dataclasses
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxconv._arrays.loops import positions
+from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import windowed
 from jaxconv._spec import dtypes
@@ -45,49 +47,43 @@ def _unpool(size: Shape, indices: Array, values: Array) -> Array:
     if 0 in values.shape:
         return jnp.zeros((*values.shape[: -len(size)], *size), values.dtype)
     indices = indices if indices.dtype.itemsize >= 4 else indices.astype(np.int32)
-    planes, cell = _Planes(size), windowed.Cell(size, values.dtype)
-    rest = {"held": lambda *_: 24 * math.prod(size), "linear": (planes.place, planes.take)}
-    return windowed.run("unpool", planes.place, Geometry(()), "bby", cell, indices, values, **rest)
+    cell, pair = windowed.Cell(size, values.dtype), (functools.partial(_place, size), _take)
+    rest = {"held": lambda *_: 24 * math.prod(size), "linear": pair}
+    return windowed.run("unpool", pair[0], Geometry(()), "bby", cell, indices, values, **rest)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Planes:
-    """Each program takes a batch of planes of indices, and one of values."""
-
-    size: Shape
-
-    def place(self, target: Target, _: Geometry, indices: Array, values: Array) -> list[Array]:
-        def one(indices: Array, values: Array) -> Array:
-            if target.is_cpu:  # Its scatter runs in order, and so keeps the last value too.
-                zeros = jnp.zeros(math.prod(self.size), values.dtype).at[indices]
-                placed = zeros.set(values, wrap_negative_indices=False)
-                return self._checked(placed, indices).reshape(self.size)
-            last = self._last(indices)
-            placed = jnp.where(last >= 0, values.ravel()[last], jnp.zeros((), values.dtype))
-            return self._checked(placed, indices).reshape(self.size)
-
-        return [jax.vmap(one)(indices, values)]
-
-    def take(self, target: Target, _: Geometry, indices: Array, planes: Array) -> list[Array]:
-        """The transpose of `place`."""
-
-        def one(indices: Array, plane: Array) -> Array:
-            is_last = self._last(indices)[indices] == _numbers(indices)
-            return self._checked(jnp.where(is_last, plane.ravel()[indices], 0), indices)
-
-        return [jax.vmap(one)(indices, planes)]
-
-    def _last(self, indices: Array) -> Array:
-        """For each pixel, the last value that names it, or -1. A plain scatter may keep any."""
-        none = jnp.full(math.prod(self.size), -1, np.int32)
-        return none.at[indices].max(_numbers(indices), wrap_negative_indices=False)
-
-    def _checked(self, a: Array, indices: Array) -> Array:
-        if dtypes.kind(a.dtype) < dtypes.FLOAT:
-            return a
-        inside = (indices.min() >= 0) & (indices.max() < math.prod(self.size))
-        return a * jnp.where(inside, 1, jnp.nan).astype(a.dtype)
+def _place(size: Shape, target: Target, _: Geometry, indices: Array, values: Array) -> list[Array]:
+    shape, at = (values.shape[0], *size), _flat(indices, math.prod(size))
+    if target.is_cpu:  # Its scatter runs in order, and so keeps the last value of an index.
+        zeros = as_bits(jnp.zeros(math.prod(shape), values.dtype))
+        placed = from_bits(zeros.at[at].set(as_bits(values).ravel(), mode="drop"), values.dtype)
+    else:
+        last = _last(at, math.prod(shape))
+        placed = jnp.where(last >= 0, values.ravel()[last], jnp.zeros((), values.dtype))
+    return [_checked(placed.reshape(shape), indices, math.prod(size))]
 
 
-def _numbers(a: Array) -> Array:
-    return jnp.arange(a.size, dtype=np.int32).reshape(a.shape)
+def _take(_: Target, __: Geometry, indices: Array, planes: Array) -> list[Array]:
+    """The transpose of `_place`."""
+    at = _flat(indices, pixels := math.prod(planes.shape[1:]))
+    is_last = _last(at, planes.size)[at] == lax.iota(np.int32, at.size)
+    taken = jnp.where(is_last, from_bits(as_bits(planes).ravel()[at], planes.dtype), 0)
+    return [_checked(taken.reshape(indices.shape), indices, pixels)]
+
+
+def _flat(indices: Array, pixels: int) -> Array:
+    """Indices into the whole batch. One that is outside its plane lies beyond all."""
+    at = indices.astype(np.int32) + positions(indices.shape, 0) * pixels
+    return jnp.where((indices >= 0) & (indices < pixels), at, INDEX_LIMIT - 1).ravel()
+
+
+def _last(at: Array, pixels: int) -> Array:
+    """For each pixel, the last value that names it, or -1. A plain scatter may keep any."""
+    return jnp.full(pixels, -1, np.int32).at[at].max(lax.iota(np.int32, at.size), mode="drop")
+
+
+def _checked(a: Array, indices: Array, pixels: int) -> Array:
+    if dtypes.kind(a.dtype) < dtypes.FLOAT:
+        return a
+    inside = ((indices >= 0) & (indices < pixels)).all(range(1, a.ndim), keepdims=True)
+    return a * jnp.where(inside, 1, jnp.nan).astype(a.dtype)

@@ -16,7 +16,7 @@ from scipy import sparse  # type: ignore[import-untyped]
 Filter = Callable[[Any], Any]  # From distances in pixels to weights.
 Place = Callable[[Any], Any]  # From the numbers of outputs, as int64, to where they lie.
 
-_LONGEST_TABLE = 2**20
+_LONGEST_TABLE = 750_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
