@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays import workarounds
+from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import ceil_div
 
@@ -54,6 +55,17 @@ def continuation(x: Array, axis: int, mode: str, length: int) -> Array:
 def lead_in(x: Array, axis: int, mode: str, length: int) -> Array:
     """The `length` elements that precede `x` along `axis`."""
     return jnp.flip(continuation(jnp.flip(x, axis), axis, mode, length), axis)
+
+
+def source(a: Axis, at: Array) -> tuple[Array, Array]:
+    """The pixel that the padded axis holds at each position `at`, and whether it holds one."""
+    n, exists = a.size, (at >= -a.low) & (at < a.size + a.high)
+    if a.mode == "zeros":
+        return at, exists & (at >= 0) & (at < n)
+    if a.mode == "replicate" or n == 1:
+        return at.clip(0, n - 1), exists
+    at %= (period := {"circular": n, "symmetric": 2 * n, "reflect": 2 * n - 2}[a.mode])
+    return jnp.where(at < n, at, period - at - (a.mode == "symmetric")), exists
 
 
 def padded(x: Array, g: Geometry, fill: Any, first_axis: int = 1) -> Array:

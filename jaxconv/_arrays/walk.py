@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._arrays.gather import along_axis, reads_image, tap_gatherer
+from jaxconv._arrays.gather import reads_image, tap_gatherer
 from jaxconv._arrays.loops import (
     CHUNK,
     UNROLL,
@@ -21,12 +21,13 @@ from jaxconv._arrays.loops import (
     entry,
     in_runs,
     materialize,
+    positions,
     read,
     sum_terms,
     unravel,
 )
 from jaxconv._arrays.overlap_add import terms_per_pixel
-from jaxconv._arrays.padding import crop, pad_zeros, padded
+from jaxconv._arrays.padding import crop, pad_zeros, padded, source
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import known
@@ -63,15 +64,15 @@ class Taps(NamedTuple):
 
     @classmethod
     def taken(cls, x: Array, g: Geometry, fill: Any, first_axis: int) -> "Taps":
-        """Like `sliced`, but slower and with no padded copy: it pads the numbers of the pixels."""
+        """Like `sliced`, but slower and with no padded copy."""
 
         def read_tap(tap: Index) -> Array:
-            y = x
-            for axis, (a, t) in enumerate(zip(g.axes, unravel(tap, g.kernel)), first_axis):
-                at = cls.of(lax.iota(np.int32, a.size)[None], Geometry((a,)), -1).read(t)[0]
-                outside = jnp.expand_dims(at < 0, along_axis(axis, x.ndim).offset_dims)
-                y = jnp.where(outside, jnp.asarray(fill, x.dtype), y.take(at, axis, mode="clip"))
-            return y
+            starts = (positions(g.out, i) * a.stride - a.low for i, a in enumerate(g.axes))
+            at, exists = zip(*map(source, g.axes, map(jnp.add, starts, _offset(tap, g))))
+            others = [*range(first_axis), *range(first_axis + g.rank, x.ndim)]
+            keep = jnp.expand_dims(functools.reduce(jnp.logical_and, exists), others)
+            pixels = x.at[*[slice(None)] * first_axis, *at].get(mode="clip")
+            return jnp.where(keep, pixels, jnp.asarray(fill, x.dtype))
 
         return cls(read_tap, g.taps)
 

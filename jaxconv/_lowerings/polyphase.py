@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxconv._arrays import gemm, kernels
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels
-from jaxconv._arrays.loops import Index, interleave, materialize, positions, write
+from jaxconv._arrays.loops import Index, interleave, materialize, positions, read, sum_terms, write
 from jaxconv._arrays.schedule import Counts, Schedule, gemm_counts, positions_in, workspace
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec.axis import Axis
@@ -90,10 +90,25 @@ def _correlate(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         y = gemm.einsum("mk,ko->mo", columns.reshape(-1, weights.shape[0]), weights, p)
         return y.astype(p.dtype)
 
+    def by_sums(box: Block) -> Array:
+        """Every phase at once, as one fused sum over the taps, with the phases innermost."""
+        (a,), (example, window) = axes, box.coordinates((axes[0].count,))
+        phase = positions((1, 1, a.count), 2)
+        weights = take(per_tap, jnp.int32(0), [a.tap(phase[0], positions((a.length, 1), 0))])
+
+        def term(j: Index) -> Array:
+            at, inside = a.pixel(phase, window, j)
+            pixels = take_pixels(x, [example, at], inside).astype(p.accumulator)
+            return pixels * read(weights, [j], (1,))[None].astype(p.accumulator)
+
+        return materialize(lambda: sum_terms(a.length, term, 24).astype(p.dtype), p.target)
+
     def store(block: Block, result: Array) -> Array:
         first, counts = block.start[:rank], block.size[:rank]
         box = Block(block.start[rank:], block.size[rank:])
-        if math.prod(counts) == 1:
+        if _is_thin(p):
+            y = by_sums(box)
+        elif math.prod(counts) == 1:
             y = one_phase(box, first).reshape(*interleave(box.size, counts), features)
         else:
             phases = list(np.indices(counts, np.int32).reshape(rank, -1))
@@ -114,6 +129,12 @@ def _axes(p: Task) -> list[_Windows]:
     return [_Windows(as_forward(a) if as_forward else a) for a in p.geometry.axes]
 
 
+def _is_thin(p: Task) -> bool:
+    """One channel in hundreds of phases, whose GEMMs would be too small to pay for their calls."""
+    lone = p.geometry.rank == p.channels == p.features == 1 and p.op is not Op.KERNEL_GRAD
+    return p.target.is_cpu and lone and _axes(p)[0].count >= 256
+
+
 def _schedule(p: Task) -> Schedule:
     """Blocks over `(*phases, examples, *windows)`, with one phase in each, or all of them."""
     axes = _axes(p)
@@ -124,7 +145,7 @@ def _schedule(p: Task) -> Schedule:
     }[p.op]
     depth = math.prod(a.length for a in axes) * channels
     periods = tuple(a.count for a in axes)
-    together = (1,) * len(axes) if p.target.is_cpu else periods
+    together = (1,) * len(axes) if p.target.is_cpu and not _is_thin(p) else periods
     size = math.prod(together) * max(depth, features) * p.accumulator.itemsize
     grid = (examples, *(a.windows for a in axes))
     box = Blocks.of_at_most(workspace(p, depth * features) // size, grid)

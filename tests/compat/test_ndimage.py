@@ -346,13 +346,13 @@ def test_a_large_batch_in_slices_is_its_examples_side_by_side(rng, optimized, na
 @pytest.mark.parametrize(("shape", "axis"), [((700,), 0), ((2, 300, 3), 1), ((4, 50), 1)])
 def test_a_long_median_along_one_axis(rng, dtype, shape, axis):
     x = random(rng, shape, dtype)
-    padded = np.pad(x, [(65, 64) if i == axis else (0, 0) for i in range(x.ndim)], "wrap")
-    expected = np.sort(np.lib.stride_tricks.sliding_window_view(padded, 130, axis))[..., 65]
-    f = P(ndimage.median_filter, size=130, mode="wrap", axes=axis)
+    padded = np.pad(x, [(95, 94) if i == axis else (0, 0) for i in range(x.ndim)], "wrap")
+    expected = np.sort(np.lib.stride_tricks.sliding_window_view(padded, 190, axis))[..., 95]
+    f = P(ndimage.median_filter, size=190, mode="wrap", axes=axis)
     assert_same_bits(f(jnp.asarray(x)), expected)
     if dtype == "float32":
         x.flat[7] = np.nan
-        covered = scipy.ndimage.maximum_filter1d(np.isnan(x), 130, axis, mode="wrap")
+        covered = scipy.ndimage.maximum_filter1d(np.isnan(x), 190, axis, mode="wrap")
         np.testing.assert_array_equal(f(jnp.asarray(x)), np.where(covered, np.nan, expected))
 
 

@@ -1,5 +1,6 @@
 """`compat.signal` against SciPy."""
 
+import functools
 import inspect
 import warnings
 
@@ -132,6 +133,18 @@ def test_seeded_changes_of_rate(x64, name, mode):
         else:
             window = pick(rng, [("kaiser", 5.0), "hann", h])
             assert_as_in_scipy(name, (x,), (up, down, axis, window, mode, cval), 1e-5)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(("up", "down"), [(4801, 4410), (2003, 7001)])
+def test_rates_with_thousands_of_phases(rng, up, down):
+    x = random(rng, (15_000, 2))
+    expected = scipy.signal.resample_poly(x.astype(float), up, down)
+    f, dy = functools.partial(signal.resample_poly, up=up, down=down), random(rng, expected.shape)
+    y, dx = with_gradients(f)(x, dy)
+    assert_close(y, expected)
+    np.testing.assert_allclose(np.vdot(x, np.asarray(dx, float)), np.vdot(expected, dy), 1e-4)
+    assert " dot(" not in compiled_text(f, x)  # A GEMM for each phase would be 3 times slower.
 
 
 @pytest.mark.parametrize("options", [{"cval": 2}, {"mode": "antireflect"}])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxconv import conv, deform_conv
-from tests.helpers import assert_close, cpu_mesh, on_cpu, random, shaped, with_gradients
+from tests.helpers import assert_close, budget, cpu_mesh, on_cpu, random, shaped, with_gradients
 from tests.onnx_cases import node_cases
 from tests.reference import Windows, widen
 
@@ -163,3 +163,16 @@ def test_onnx(case):
     options = {"padding": list(zip(pads[:2], pads[2:])), "offset_groups": groups}
     y = deform_conv(x, kernel, offsets, mask, layout="channels_first", **options)
     assert_close(y if bias is None else y + bias[:, None, None], case.outputs[0])
+
+
+@on_cpu
+@pytest.mark.sweep
+def test_slices_of_the_rows_of_one_large_example(rng, optimized):
+    """Its offsets have over 2**22 values."""
+    f = functools.partial(deform_conv, padding=[(2, 1), (1, 0)], padding_mode="reflect")
+    shapes = [(700, 601, 1), (3, 2, 1, 2), (701, 601, 12), (701, 601, 6), (701, 601, 2)]
+    operands = [random(rng, shape) for shape in shapes]
+    with budget(2**40):
+        expected = with_gradients(f)(*operands)
+    with budget(10**7):
+        assert_close(with_gradients(f)(*operands), expected, 1e-4)  # Some sum 400,000 terms.

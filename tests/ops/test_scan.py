@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import stencils
-from jaxconv import scan_windows
+from jaxconv import im2col, scan_windows
 from tests.cases import Case, pick
 from tests.helpers import (
     assert_close,
@@ -155,3 +155,14 @@ def test_errors(options, error, message):
         scan_windows(
             lambda *a: a[:2], 0, np.ones((5, 1), "uint8"), **{"kernel_size": (2,)} | options
         )
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "symmetric", "replicate", "circular"])
+def test_padding_that_dwarfs_a_large_batch(rng, mode):
+    options = {"stride": (2, 1), "dilation": (70, 45), "padding": [(80, 61), (-2, 50)]}
+    options |= {"padding_mode": mode, "fill_value": 3}
+    x = random(rng, (100, 23, 18, 8))
+    columns = im2col(x, (3, 2), flatten=False, **options)
+    _, outs = scan_windows(lambda _, a, tap: (None, a), None, x, (3, 2), **options)
+    assert_close(outs, jnp.moveaxis(jax.lax.collapse(columns, 3, 5), 3, 0))

@@ -215,7 +215,7 @@ def test_every_public_function(name, dtype, form):
 def assert_each_pass_bounded(name, dtype, f, operands):
     """A function, and its gradient in each operand, each as a program of its own."""
     assert_bounded(f, *operands)
-    exceptions = {"map_tiles": 4, "scan_windows": 6} if "16" in dtype else {}  # The docs list them.
+    exceptions = {"map_tiles": 4, "scan_windows": 6} if "16" in dtype else {}  # Both run our `fn`.
     times = exceptions.get(name, 3)
     arrays = jax.eval_shape(f, *operands), *operands
     for i in range(min(len(operands), 2) if "float" in dtype else 0):

@@ -51,6 +51,7 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     wide = runs.wide
     row = Axis(out, runs.width, runs.width).fitted(wide.geometry.out[-1])
     rows_of_dy = Geometry((*(Axis(n, 1) for n in outer), row))
+    x, dy = x.squeeze(), dy.squeeze()  # XLA copies an array that enters a loop with an axis of 1.
 
     def part(block: Block) -> Array:
         rows = gemm.operand(_under(dy, rows_of_dy, block, p), p).reshape(*block.size, -1)
@@ -104,6 +105,7 @@ def _under(a: Array, g: Geometry, block: Block, p: Task) -> Array:
     inside = tuple(map(min, size, g.size))
     wanted = [i * axis.stride - axis.low for i, axis in zip(block.start[1:], g.axes)]
     start = [jnp.clip(i, 0, n - m) for i, n, m in zip(wanted, g.size, inside)]
+    a = a.reshape(p.batch, *g.size, -1)
     box = read(as_bits(a), [block.start[0], *start], (block.size[0], *inside))
     margins = [(max(low, 0), max(high, 0)) for low, high in g.padding]
     padded = materialize(lambda: pad_zeros(box, margins), p.target)

@@ -1,12 +1,12 @@
 """`deform_conv`: its arguments, and how JAX's transformations reach its programs."""
 
 import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
@@ -18,9 +18,11 @@ from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import integer
 from jaxconv._primitive import windowed
 from jaxconv._spec import dtypes
+from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Problem
 from jaxconv._spec.sizes import INDEX_LIMIT
+from jaxconv._spec.target import Target
 
 
 def deform_conv(
@@ -83,7 +85,7 @@ def deform_conv(
             )
     if p.channels % offset_groups:
         raise ValueError(f"offset_groups={offset_groups} must divide the {p.channels} channels.")
-    if g.extended().pixels * offset_groups >= INDEX_LIMIT:
+    if g.pixels * offset_groups >= INDEX_LIMIT:
         raise ValueError(f"x of shape {x.shape} has 2**31 pixels or more in one example.")
     return _convolve(p, axes, offset_groups, x, kernel, offsets, mask)
 
@@ -99,10 +101,17 @@ def _convolve(p: Problem, axes: Layout, offset_groups: int, *given: Any) -> Arra
     # Large arrays of integers stay as they are, and are converted a block at a time.
     x = x.astype(p.operand_dtype) if dtypes.kind(x.dtype) >= dtypes.FLOAT else x
     operands = [x, kernel.astype(p.operand_dtype), *shifts]
-    shift_size = max(math.prod(a.shape[len(batch) :]) for a in shifts)
-    layer, pixels = Deformation(p, offset_groups), p.geometry.extended().pixels
-    size = 3 * max(pixels * p.channels, shift_size) * p.accumulator.itemsize
-    roles, cell = f"b-{'b' * len(shifts)}y", windowed.Cell(p.shape("y", ()), p.dtype)
-    rest = {"held": lambda *_: size, "vjp": layer.vjp, "like": p}
-    y = windowed.run("deform_conv", layer.forward, Geometry(()), roles, cell, *operands, **rest)
-    return axes.outward(y)
+    g, cell = p.geometry, windowed.Cell(p.shape("y", ()), p.dtype)
+    pixels, samples = g.pixels * p.channels, g.windows * shifts[0].shape[-1]
+    rows, roles = Geometry(()), f"b-{'y' * len(shifts)}y"
+    if samples > max(pixels, 2**22):  # One example's offsets are so large that slices may cut them.
+        operands.append(jnp.broadcast_to(lax.iota(np.int32, g.out[0]), (*batch, g.out[0])))
+        rows, roles = Geometry((Axis(g.out[0], 1),)), f"{roles}y"
+
+    def held(_: Target, rows: Geometry) -> int:
+        size = samples * rows.pixels // g.out[0] if rows.rank else max(pixels, samples)
+        return 3 * size * p.accumulator.itemsize
+
+    layer = Deformation(p, offset_groups)
+    rest = {"held": held, "vjp": layer.vjp, "like": p}
+    return axes.outward(windowed.run("deform", layer.forward, rows, roles, cell, *operands, **rest))

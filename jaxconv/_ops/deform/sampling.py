@@ -20,10 +20,10 @@ from jax import Array, lax
 from jaxconv._arrays import gemm, padding
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_rows
-from jaxconv._arrays.loops import materialize, positions, unravel, write
+from jaxconv._arrays.loops import Index, materialize, positions, unravel, write
 from jaxconv._arrays.schedule import fit, workspace
 from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
+from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Problem, Task
 from jaxconv._spec.target import Target
 
@@ -34,36 +34,25 @@ _store = functools.partial(write, differentiable=True)
 
 @dataclasses.dataclass(frozen=True)
 class Deformation:
-    """The programs of a deformable layer, on channels-last `(x, kernel, offsets, *mask)`."""
+    """The programs of a deformable layer, on channels-last `(x, kernel, offsets, *mask)`.
+
+    If they run on slices of the result's rows, each row's number comes as a last operand.
+    """
 
     problem: Problem
     offset_groups: int
 
-    def forward(self, target: Target, _: Any, *operands: Array) -> list[Array]:
-        p = self._task(operands[0].shape[0], target)
-        if p.empty:
-            return [jnp.zeros(p.result_shape, p.dtype)]
-        return [_forward(p, *self._reshaped(*operands))]
+    def forward(self, target: Target, rows: Geometry, *operands: Array) -> list[Array]:
+        p, given = self.problem.on(operands[0].shape[0], target), list(operands)
+        first = given.pop()[0, 0] if rows.rank else 0
+        return [_forward(p, first, *self._reshaped(*given))]
 
-    def vjp(self, target: Target, _: Any, *arrays: Array) -> Sequence[Array]:
+    def vjp(self, target: Target, rows: Geometry, *arrays: Array) -> Sequence[Array]:
         """From the operands and `dy`, the gradient of each operand. 16-bit floats give float32."""
         *operands, dy = arrays
-        p = self._task(dy.shape[0], target)
-        if p.empty:
-            return list(map(jnp.zeros_like, operands))
-        gradients = _gradients(p, self._reshaped(*operands), dy)
-        wide = (a.astype(g.dtype) for a, g in zip(operands, gradients))
-        return jax.vjp(self._reshaped, *wide)[1](gradients)
-
-    def _task(self, batch: int, target: Target) -> Task:
-        """The task over the image that `_reshaped` returns."""
-
-        def cropped(a: Axis) -> Axis:
-            size, low = max(a.size + min(a.low, 0) + min(a.high, 0), 0), max(a.low, 0)
-            return a.replace(size=size, low=low, high=a.padded - size - low)
-
-        p = self.problem
-        return p.replace(geometry=p.geometry.extended().map(cropped)).on(batch, target)
+        p, first = self.problem.on(dy.shape[0], target), operands.pop()[0, 0] if rows.rank else 0
+        gradients = _gradients(p, first, self._reshaped(*operands), dy)
+        return [g.reshape(a.shape) for g, a in zip(gradients, operands)]
 
     def _reshaped(self, x: Array, kernel: Array, offsets: Array, *mask: Array) -> list[Array]:
         """The operands as the functions below take them, with `G` offset groups.
@@ -72,34 +61,31 @@ class Deformation:
         `(N, *out, G, taps)`.
         """
         g = self.problem.geometry
-        # Offsets can reach anywhere, so what negative padding crops must really be gone.
-        crops = [(min(lo, 0), min(hi, 0)) for lo, hi in g.padding]
-        x = padding.pad_zeros(padding.extend(x, g), crops)
         samples = (*offsets.shape[:-1], self.offset_groups, g.taps)
         x = x.reshape(*x.shape[:-1], self.offset_groups, x.shape[-1] // self.offset_groups)
         return [x, kernel, offsets.reshape(*samples, g.rank), *(a.reshape(samples) for a in mask)]
 
 
-def _forward(p: Task, x: Array, kernel: Array, *shifts: Array) -> Array:
+def _forward(p: Task, first: Index, x: Array, kernel: Array, *shifts: Array) -> Array:
     @jax.checkpoint  # Where JAX differentiates this function, it would otherwise save the columns.
     def compute(start: Sequence[Array]) -> Array:
         block = Block(start, blocks.size)
-        weights, corners = _corners(p, x, block, *map(block.read, shifts))
+        weights, corners = _corners(p, first, x, block, *map(block.read, shifts))
         y = gemm.columns_times_kernel(_interpolate(p, x, weights, corners), kernel, p)
         return y.astype(p.dtype).reshape(*block.size, p.features)
 
-    blocks = _blocks(p, x)
-    y = jnp.zeros(p.result_shape, p.dtype)
+    blocks = _blocks(p, shifts[0])
+    y = jnp.zeros((*blocks.grid, p.features), p.dtype)
     return blocks.fold(lambda block, y: _store(y, block.start, compute(block.start)), y)
 
 
-def _gradients(p: Task, operands: Sequence[Array], dy: Array) -> list[Array]:
+def _gradients(p: Task, first: Index, operands: Sequence[Array], dy: Array) -> list[Array]:
     """Rebuilds each block's columns. It adds into one image, where JAX makes one per corner."""
     x, kernel, *shifts = operands
 
     def step(block: Block, grads: Sequence[Array]) -> Sequence[Array]:
         dx, dkernel, *dshifts = grads
-        locate = functools.partial(_corners, p, x, block)
+        locate = functools.partial(_corners, p, first, x, block)
         wide = (block.read(a).astype(d.dtype) for a, d in zip(shifts, dshifts))
         weights, pull_back, corners = jax.vjp(locate, *wide, has_aux=True)
         columns = block.zero_repeats(_interpolate(p, x, weights, corners))
@@ -120,21 +106,20 @@ def _gradients(p: Task, operands: Sequence[Array], dy: Array) -> list[Array]:
     shape = (p.geometry.taps * p.group_channels, p.groups, p.group_features)
     dkernel = jnp.zeros(shape, p.accumulator).swapaxes(0, 1)
     dshifts = (jnp.zeros_like(a, dtypes.widened(dtypes.floating(a.dtype))) for a in shifts)
-    dx, dkernel, *rest = _blocks(p, x).fold(step, (dx, dkernel, *dshifts))
-    grads = (dx, dkernel.swapaxes(0, 1), *rest)
-    return [g.reshape(a.shape) for g, a in zip(grads, operands)]
+    dx, dkernel, *rest = _blocks(p, shifts[0]).fold(step, (dx, dkernel, *dshifts))
+    return [dx, dkernel.swapaxes(0, 1), *rest]
 
 
-def _blocks(p: Task, x: Array) -> Blocks:
+def _blocks(p: Task, offsets: Array) -> Blocks:
     """A position holds its columns, and an index and a weight for each corner of each sample."""
     g, size = p.geometry, p.accumulator.itemsize
-    columns = g.taps * max(p.channels * size, x.shape[-2] * 2**g.rank * 8)
-    weights = math.prod(p.shape("kernel", ()))
-    return fit(p, g.out, max(columns, p.features * size), workspace(p, weights)).blocks
+    columns = g.taps * max(p.channels * size, offsets.shape[-3] * 2**g.rank * 8)
+    cap = workspace(p, math.prod(p.shape("kernel", ())))
+    return fit(p, offsets.shape[1:-3], max(columns, p.features * size), cap).blocks
 
 
 def _corners(
-    p: Task, x: Array, block: Block, offsets: Array, mask: Array | None = None
+    p: Task, first: Index, x: Array, block: Block, offsets: Array, mask: Array | None = None
 ) -> tuple[list[Array], list[tuple[Array, Array]]]:
     """The weight of each corner of the samples; then its row of `x`, and whether that exists.
 
@@ -144,6 +129,7 @@ def _corners(
     offsets = offsets.swapaxes(-2, -3).astype(real)
     mask = jnp.ones_like(offsets[..., 0]) if mask is None else mask.swapaxes(-1, -2).astype(real)
     example, *windows = block.coordinates(mask.shape[-2:])
+    windows[0] += first
     taps = unravel(positions(mask.shape, mask.ndim - 2), g.kernel)
     sides = []
     for axis, (window, tap) in enumerate(zip(windows, taps)):
@@ -151,12 +137,13 @@ def _corners(
         offset = jnp.clip(offsets[..., axis], -_FAR, _FAR)
         whole = lax.stop_gradient(jnp.floor(offset))
         at = window * g.stride[axis] + tap * g.dilation[axis] - g.low[axis] + whole.astype(np.int32)
-        sides.append([(at, 1 - (offset - whole)), (at + 1, offset - whole)])
+        shares = (at, 1 - (offset - whole)), (at + 1, offset - whole)
+        sides.append([(*padding.source(g.axes[axis], i), share) for i, share in shares])
     weights, corners = [], []
     for corner in itertools.product(*sides):
         index, inside, weight = example, jnp.ones((), bool), mask
-        for (at, share), n in zip(corner, g.size):
-            index, inside, weight = index * n + at, inside & (at >= 0) & (at < n), weight * share
+        for (at, exists, share), n in zip(corner, g.size):
+            index, inside, weight = index * n + at, inside & exists, weight * share
         index = index * x.shape[-2] + positions(mask.shape, mask.ndim - 1)
         weights.append(weight)
         corners.append((jnp.where(inside, index, 0), inside))

@@ -21,7 +21,7 @@ from jaxconv._windows.filter import Filter
 from jaxconv._windows.pool import Pool
 
 _LARGEST_NETWORK = 49  # A network is unrolled, so a larger window takes a loop over bits.
-_LONG_LINE = 128  # From this many taps on one axis, counting by running sums is faster.
+_LONG_LINE = 170  # From this many taps on one axis, counting by running sums is faster.
 
 
 def extreme(x: Array, fill: Any, g: Geometry, largest: bool) -> Array:
