@@ -73,11 +73,6 @@ def can_win(p: Task) -> bool:
     return not (p.target.is_cpu and p.group_channels == p.group_features == 1 and p.groups >= 16)
 
 
-def loops_over_groups(p: Task) -> bool:
-    """Whether to take groups in turn. A CPU's batched GEMM transposes its arrays in every block."""
-    return p.target.runs_in_turn
-
-
 def _grouped(kernel: Array, p: Task) -> tuple[Array, str]:
     """The kernel as a matrix for each group, and its axes: `k` is the taps and the channels."""
     if p.kernel_form.order[0] == "O":
@@ -95,10 +90,6 @@ def reordered_elements(p: Task) -> int:
     if form.order == "KOC":
         return p.elements("columns") + g.taps * p.elements("y")
     return p.elements("columns") * (g.taps > 1 and (form.flipped or _channels_before_taps(p)))
-
-
-def reordered_bytes(p: Task) -> int:
-    return reordered_elements(p) * p.accumulator.itemsize
 
 
 def reads_kernel(p: Task) -> bool:

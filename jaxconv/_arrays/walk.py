@@ -110,8 +110,9 @@ def walk(
     per_window: Sequence[Array] = (),
     fill: Any = 0,
     may_gather: bool = True,
+    stored: bool = True,
 ) -> Array:
-    """`f` of the `Taps` of each image and of the arrays `per_window`, as one stored loop.
+    """`f` of the `Taps` of each image and of the arrays `per_window`, as one loop.
 
     `f` must treat all windows alike, since their axes may be reshaped. Padding reads as `fill`.
     """
@@ -141,7 +142,8 @@ def walk(
     def from_rows(*arrays: Array) -> Array:  # A loop that fused this reshape would be slow.
         return materialize(compute, target, *arrays).reshape(inner.windows, -1)[: g.windows]
 
-    y = materialize(from_rows if row else compute, target, *images)
+    run = from_rows if row else compute
+    y = materialize(run, target, *images) if row or stored else run(*images)
     return y.reshape(batch, *g.out, math.prod(y.shape[1 if row else g.rank + 1 :]))
 
 

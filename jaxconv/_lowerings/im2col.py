@@ -110,7 +110,7 @@ def _schedule(p: Task) -> Schedule:
     summed_in_place = p.op is Op.INPUT_GRAD and schedule.blocks.size[1:] != p.geometry.out
     if summed_in_place and p.dtype != p.accumulator:
         copies += wide_bytes(p, "x")
-    return schedule.replace(copies=copies + gemm.reordered_bytes(p))
+    return schedule.replace(copies=copies + gemm.reordered_elements(p) * p.accumulator.itemsize)
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:
@@ -151,7 +151,8 @@ LOWERING = Lowering(
     "the GEMM pays for the gather",
     gemm.can_win,
     reads_kernel=gemm.reads_kernel,
-    one_group_at_a_time=gemm.loops_over_groups,
+    # A CPU's batched GEMM transposes its arrays in every block.
+    one_group_at_a_time=lambda p: p.target.runs_in_turn,
     mirrored=_mirrored,
 )
 
@@ -166,7 +167,8 @@ def _cell_schedule(p: Task) -> Schedule:
     if size == p.groups == 1 and p.op is not Op.KERNEL_GRAD and unconverted:
         # The image is its own column matrix, so blocks would only add copies.
         return Schedule.at_once(p, copies).replace(gemm=gemm_shape(p, p.windows))
-    return column_schedule(p).replace(copies=copies + gemm.reordered_bytes(p))
+    copies += gemm.reordered_elements(p) * p.accumulator.itemsize
+    return column_schedule(p).replace(copies=copies)
 
 
 def _cell_counts(p: Task, schedule: Schedule) -> Counts:

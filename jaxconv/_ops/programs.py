@@ -22,3 +22,12 @@ def compiled(*static: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         return jax.jit(casting, static_argnums=static)
 
     return decorate
+
+
+@jax.custom_jvp
+def either(for_values: Any, for_derivatives: Any) -> Any:
+    """One of two equal results. XLA drops the computation of the other."""
+    return for_values
+
+
+either.defjvp(lambda primals, tangents: (primals[1], tangents[1]))

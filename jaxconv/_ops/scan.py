@@ -22,7 +22,7 @@ from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array, in_leaf
 from jaxconv._ops.options import Window
-from jaxconv._ops.programs import compiled
+from jaxconv._ops.programs import compiled, either
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
@@ -151,7 +151,7 @@ def _scan(
     def values(carry: Any, pixels: Array, i: Index) -> Any:
         return once(carry, pixels, jnp.int32(entry(taps, i)))[0]
 
-    return _either(_fused(values, start, narrow), last), outs
+    return either(_fused(values, start, narrow), last), outs
 
 
 def _is_one_loop(step: Any, carry: list[Array]) -> bool:
@@ -184,12 +184,3 @@ def _fused(step: Callable[[Any, Array, Index], Any], init: Any, taps: Taps) -> A
         return lax.complex(*jax.tree.leaves(step(unpacked(a), pixels, i)))
 
     return unpacked(workarounds.unfused(lambda: taps.fold(packed, lax.complex(*leaves), 2 * CHUNK)))
-
-
-@jax.custom_jvp
-def _either(for_values: Any, for_derivatives: Any) -> Any:
-    """One of two equal results. XLA drops the computation of the other."""
-    return for_values
-
-
-_either.defjvp(lambda primals, tangents: (primals[1], tangents[1]))

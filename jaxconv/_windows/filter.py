@@ -1,7 +1,7 @@
 """The engine of the filters: arrays with no channel axes, whose result has their shape.
 
-A filter is a `Step`. The engine gives it the padding, long rows, slices that keep the memory bound,
-and JAX's derivative of the step.
+A filter brings only its step. The engine adds the padding, long rows, slices that keep the memory
+bound, and JAX's derivative of the step.
 """
 
 import dataclasses
@@ -24,16 +24,18 @@ from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.target import Target
 
-# From `(images, windows, target, *numbers)` to each window's result. The images are `(N, *size, 1)`
-# and hold their padding, and 16-bit floats come as float32. Equal steps must hash alike.
-Step = Callable[..., Array]
-
 
 @dataclasses.dataclass(frozen=True)
 class Filter:
-    step: Step
+    """`step(images, windows, target, *options, *numbers)` gives each window's result.
+
+    The images are `(N, *size, 1)` and hold their padding, and 16-bit floats come as float32.
+    """
+
+    step: Callable[..., Array]
     dtype: np.dtype  # of the result
-    in_cache: bool = False  # Whether the step makes many passes, and so needs small slices.
+    options: tuple[Any, ...] = ()  # These are static, where `numbers` may be traced.
+    images: int = 0  # For a step of many passes: slices then leave room for this many images.
     # Whether the step computes in float64, even with x64 off. It then has no derivative.
     in_float64: bool = False
 
@@ -58,13 +60,13 @@ class Filter:
                 images = materialize(lambda a: a.astype(dtype), target, images)
             images = padded(images, g.extended(), numbers[0])
             rows, _ = long_rows(g.unpadded(), 1, least=math.inf)
-            y = self.step(images.reshape(x.shape[0], *rows.size, 1), rows, target, *numbers[1:])
-        return [y.reshape(x.shape)]
+            images = images.reshape(x.shape[0], *rows.size, 1)
+            return [self.step(images, rows, target, *self.options, *numbers[1:]).reshape(x.shape)]
 
     def held(self, itemsize: int, _: Target, g: Geometry) -> int:
         """A padded copy and part of another. A narrow type also needs its result in float32."""
         size = itemsize * 3 // 2 if itemsize >= 4 else 16
-        return g.reach * (88 if self.in_cache or self.in_float64 else size)
+        return g.reach * (88 if self.in_float64 else max(size, 4 * self.images))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -5,7 +5,6 @@ give 100 or 99.99999999999999, and so 100 or 99. Agreeing with it therefore take
 operations in the same order, each rounded once. That is done here whether or not JAX has x64 on.
 """
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,12 +25,12 @@ def weighted_sum(
 ) -> Array:
     """`taps` are those to add, or None for all. `pairs` asks for the order of `correlate1d`."""
     order, sign = _in_pairs(weights) if pairs else (range(g.taps) if taps is None else taps, 0)
-    step = _OrderedSum(tuple(order), sign, dtype)
-    return Filter(step, dtype, in_float64=True)(x, g, cval, weights)
+    f = Filter(_ordered_sum, dtype, (tuple(order), sign, dtype), in_float64=True)
+    return f(x, g, cval, weights)
 
 
 def mean(x: Array, g: Geometry, dtype: np.dtype, cval: Any) -> Array:
-    return Filter(_Mean(dtype), dtype, in_float64=True)(x, g, cval)
+    return Filter(_mean, dtype, (dtype,), in_float64=True)(x, g, cval)
 
 
 def _in_pairs(weights: np.ndarray) -> tuple[list[int], int]:
@@ -43,41 +42,31 @@ def _in_pairs(weights: np.ndarray) -> tuple[list[int], int]:
     return [n - 1, *range(n - 1)], 0
 
 
-@dataclasses.dataclass(frozen=True)
-class _Mean:
-    dtype: np.dtype
+def _mean(images: Array, g: Geometry, target: Target, dtype: np.dtype) -> Array:
+    """Sums of integers are exact in any order. But XLA may multiply by a rounded `1 / taps`."""
 
-    def __call__(self, images: Array, g: Geometry, target: Target) -> Array:
-        """Sums of integers are exact in any order. But XLA may multiply by a rounded `1 / taps`."""
+    def cut_off(sums: Array) -> Array:
+        near = jnp.round(sums / g.taps)
+        return stored(jnp.where(abs(near * g.taps) > abs(sums), near - jnp.sign(near), near), dtype)
 
-        def cut_off(sums: Array) -> Array:
-            near = jnp.round(sums / g.taps)
-            too_far = abs(near * g.taps) > abs(sums)
-            return stored(near - jnp.where(too_far, jnp.sign(near), 0), self.dtype)
-
-        return materialize(cut_off, target, collect(images, None, g, target))
+    return materialize(cut_off, target, collect(images, None, g, target))
 
 
-@dataclasses.dataclass(frozen=True)
-class _OrderedSum:
-    order: tuple[int, ...]
-    sign: int
-    dtype: np.dtype
+def _ordered_sum(
+    images: Array, g: Geometry, target: Target, order: Any, sign: int, dtype: Any, weights: Array
+) -> Array:
+    def total(taps: Taps) -> Array:
+        def add(total: Array, pixels: Array, i: Index) -> Array:
+            tap = entry(np.array(order, np.int32), i)
+            if sign and not (isinstance(i, int) and i == 0):  # The centre has no pair.
+                pixels += sign * taps.reversed().read(tap)
+            # The selection keeps the product from joining the sum in one fused multiply-add.
+            product = pixels * weights[tap]
+            return total + jnp.where(jnp.isnan(product), jnp.inf, product)
 
-    def __call__(self, images: Array, g: Geometry, target: Target, weights: Array) -> Array:
-        order = np.array(self.order, np.int32)
+        return stored(taps.among(order).fold(add, jnp.zeros_like(taps.read(0))), dtype)
 
-        def total(taps: Taps) -> Array:
-            def add(total: Array, pixels: Array, i: Index) -> Array:
-                if self.sign and not (isinstance(i, int) and i == 0):  # The centre has no pair.
-                    pixels += self.sign * taps.reversed().read(entry(order, i))
-                # The selection keeps the product from joining the sum in one fused multiply-add.
-                product = pixels * weights[entry(order, i)]
-                return total + jnp.where(jnp.isnan(product), jnp.inf, product)
-
-            return stored(taps.among(order).fold(add, jnp.zeros_like(taps.read(0))), self.dtype)
-
-        return walk(total, g, target, images)
+    return walk(total, g, target, images)
 
 
 def stored(a: Array, dtype: np.dtype) -> Array:

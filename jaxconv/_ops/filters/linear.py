@@ -1,6 +1,6 @@
 """Weighted sums over windows: by `conv`, by a pool, or tap by tap where weights are zero."""
 
-import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,10 +22,11 @@ def weighted_sum(x: Array, weights: Any, g: Geometry, fill: Any, taps: Shape | N
     """The correlation with flat `weights`. If `taps` are given, it reads only those."""
     weights = weights.astype(dtypes.widened(x.dtype))
     if taps is None:
-        return Filter(_Dense(dtypes.precision(None, unset="highest")), x.dtype)(x, g, fill, weights)
+        precision = dtypes.precision(None, unset="highest")
+        return Filter(_dense, x.dtype, (precision,))(x, g, fill, weights)
     if not taps:
         return jnp.zeros_like(x)
-    return Filter(_Stencil(taps), x.dtype)(x, g, fill, weights[list(taps)])
+    return Filter(_stencil, x.dtype, (taps,))(x, g, fill, weights[list(taps)])
 
 
 def mean(x: Array, g: Geometry, fill: Any) -> Array:
@@ -37,31 +38,21 @@ def _mean(images: Array, g: Geometry, _: Target) -> Array:
     return pool.run(pool.collect, g, images.dtype, images)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Dense:
-    precision: Any
-
-    def __call__(self, images: Array, g: Geometry, _: Target, weights: Array) -> Array:
-        kernel = weights.reshape(*g.kernel, 1, 1)
-        return conv(images, kernel, dilation=g.dilation, precision=self.precision)
+def _dense(images: Array, g: Geometry, _: Target, precision: Any, weights: Array) -> Array:
+    return conv(images, weights.reshape(*g.kernel, 1, 1), dilation=g.dilation, precision=precision)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Stencil:
+def _stencil(images: Array, g: Geometry, _: Target, taps: Shape, weights: Array) -> Array:
     """A sum over some of the taps. Its transpose is the mirrored stencil, and so is as fast."""
 
-    taps: Shape
+    def program(mirrored: bool, target: Target, g: Geometry, weights: Array, x: Array) -> Any:
+        def total(found: Taps) -> Array:
+            chosen = (found.reversed() if mirrored else found).among(taps)
+            return chosen.map(lambda pixels, i: pixels * read(weights, [i], (1,))[0]).reduce()
 
-    def __call__(self, images: Array, g: Geometry, _: Target, weights: Array) -> Array:
-        cell, pair = windowed.Cell((*g.out, 1), images.dtype), (self._sum, self._transposed)
-        return windowed.run("stencil", self._sum, g, "-xy", cell, weights, images, linear=pair)
+        # Unless it is stored, the gradient is computed only where the padding's transpose reads it.
+        return [walk(total, g.mirrored() if mirrored else g, target, x, stored=not mirrored)]
 
-    def _sum(self, target: Target, g: Geometry, weights: Array, images: Array) -> list[Array]:
-        def total(taps: Taps) -> Array:
-            return taps.among(self.taps).map(lambda a, i: a * read(weights, [i], (1,))[0]).reduce()
-
-        return [walk(total, g, target, images)]
-
-    def _transposed(self, target: Target, g: Geometry, weights: Array, dy: Array) -> list[Array]:
-        mirrored = _Stencil(tuple(g.taps - 1 - tap for tap in self.taps))
-        return mirrored._sum(target, g.mirrored(), weights, dy)
+    pair = functools.partial(program, False), functools.partial(program, True)
+    cell = windowed.Cell((*g.out, 1), images.dtype)
+    return windowed.run("stencil", pair[0], g, "-xy", cell, weights, images, linear=pair)

@@ -1,6 +1,5 @@
 """The smallest, the largest or the middle value of each window. A NaN always wins."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.walk import Taps, walk
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
 from jaxconv._windows import large_windows, reductions
 from jaxconv._windows.filter import Filter
@@ -41,103 +41,105 @@ def _minimum(images: Array, g: Geometry, target: Target) -> Array:
 
 def ranked(x: Array, fill: Any, g: Geometry, taps: tuple[int, ...], rank: int) -> Array:
     """The value that would have index `rank` if what `taps` read were sorted."""
-    return Filter(_Rank(taps, rank), x.dtype, in_cache=True)(x, g, fill)
+    images = 3 if len(taps) <= _LARGEST_NETWORK else 22  # A loop over bits must stay in cache.
+    return Filter(_rank, x.dtype, (taps, rank), images)(x, g, fill)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rank:
-    taps: tuple[int, ...]
-    rank: int
+def _rank(images: Array, g: Geometry, target: Target, chosen: Shape, rank: int) -> Array:
+    values = jax.custom_jvp(functools.partial(_values, g, target, chosen, rank))
+    values.defjvps(functools.partial(_tangent, g, target, chosen))
+    return values(images)
 
-    def __call__(self, images: Array, g: Geometry, target: Target) -> Array:
-        values = jax.custom_jvp(functools.partial(self._values, g, target))
-        values.defjvps(functools.partial(self._tangent, g, target))
-        return values(images)
 
-    def _values(self, g: Geometry, target: Target, images: Array) -> Array:
-        count = len(self.taps)
+def _values(g: Geometry, target: Target, chosen: Shape, rank: int, images: Array) -> Array:
+    count = len(chosen)
 
-        def over(a: Array, f: Any) -> Array:
-            return walk(lambda taps: f(taps.among(self.taps)), g, target, a)
+    def over(a: Array, f: Any) -> Array:
+        return walk(lambda taps: f(taps.among(chosen)), g, target, a)
 
-        if self.rank in (0, count - 1):
-            return over(images, lambda taps: taps.reduce(lax.max if self.rank else lax.min))
-        if count <= _LARGEST_NETWORK:
-            return over(images, self._by_network)
-        keys = materialize(_in_unsigned_order, target, images)
-        is_line = g.rank == 1 and count == g.taps >= _LONG_LINE
-        keys = self._by_running_sums(keys, g) if is_line else over(keys, self._by_bisection)
-        y = _from_unsigned_order(keys, images.dtype)
-        if dtypes.kind(y.dtype) < dtypes.FLOAT:
-            return y
-        if is_line:
-            return jnp.where(reductions.maximum(jnp.isnan(images), g, target), jnp.nan, y)
-        return jnp.where(over(jnp.isnan(images), lambda taps: taps.reduce(lax.max)), jnp.nan, y)
+    if rank in (0, count - 1):
+        return over(images, lambda taps: taps.reduce(lax.max if rank else lax.min))
+    if count <= _LARGEST_NETWORK:
+        return over(images, functools.partial(_by_network, rank))
+    keys = materialize(_in_unsigned_order, target, images)
+    bisection = functools.partial(_by_bisection, rank)
+    is_line = g.rank == 1 and count == g.taps >= _LONG_LINE
+    keys = _by_running_sums(rank, keys, g) if is_line else over(keys, bisection)
+    y = _from_unsigned_order(keys, images.dtype)
+    if dtypes.kind(y.dtype) < dtypes.FLOAT:
+        return y
+    if is_line:
+        return jnp.where(reductions.maximum(jnp.isnan(images), g, target), jnp.nan, y)
+    return jnp.where(over(jnp.isnan(images), lambda taps: taps.reduce(lax.max)), jnp.nan, y)
 
-    def _tangent(self, g: Geometry, target: Target, dx: Array, y: Array, images: Array) -> Array:
-        """The derivative is that of the first pixel that holds the chosen value."""
 
-        def search(taps: Taps, y: Array) -> Array:
-            def step(winner: Array, pixels: Array, i: Index) -> Array:
-                hit = (winner < 0) & ((pixels == y) | (pixels != pixels))
-                return jnp.where(hit, entry(np.array(self.taps, np.int32), i), winner)
+def _tangent(
+    g: Geometry, target: Target, chosen: Shape, dx: Array, y: Array, images: Array
+) -> Array:
+    """The derivative is that of the first pixel that holds the chosen value."""
 
-            return taps.among(self.taps).fold(
-                step, jnp.full(y.shape, -1, np.int32), _LARGEST_NETWORK
-            )
+    def search(taps: Taps, y: Array) -> Array:
+        def step(winner: Array, pixels: Array, i: Index) -> Array:
+            hit = (winner < 0) & ((pixels == y) | (pixels != pixels))
+            return jnp.where(hit, entry(np.array(chosen, np.int32), i), winner)
 
-        images, y = lax.stop_gradient((images, y))
-        return large_windows.at_winners(dx, walk(search, g, target, images, per_window=[y]), g)
+        return taps.among(chosen).fold(step, jnp.full(y.shape, -1, np.int32), _LARGEST_NETWORK)
 
-    def _by_network(self, taps: Taps) -> Array:
-        values = list(map(taps.read, range(taps.length)))
-        for i, j in _sorting_network(taps.length):  # XLA drops what the chosen rank does not need.
-            values[i], values[j] = lax.min(values[i], values[j]), lax.max(values[i], values[j])
-        return values[self.rank]
+    images, y = lax.stop_gradient((images, y))
+    return large_windows.at_winners(dx, walk(search, g, target, images, per_window=[y]), g)
 
-    def _by_bisection(self, keys: Taps) -> Array:
-        """The largest key that has at most `rank` keys below it, found a bit at a time."""
-        start = jnp.zeros_like(keys.read(0))
-        bits, counter = 8 * start.itemsize, np.min_scalar_type(keys.length)
 
-        def try_bit(number: Array, found: Array) -> Array:
-            trial = found | jnp.ones((), found.dtype) << (bits - 1 - number).astype(found.dtype)
-            below = keys.map(lambda a, _: (a < trial).astype(counter)).reduce()
-            return jnp.where(below <= self.rank, trial, found)
+def _by_network(rank: int, taps: Taps) -> Array:
+    values = list(map(taps.read, range(taps.length)))
+    for i, j in _sorting_network(taps.length):  # XLA drops what the chosen rank does not need.
+        values[i], values[j] = lax.min(values[i], values[j]), lax.max(values[i], values[j])
+    return values[rank]
 
-        return repeat(bits, try_bit, start)
 
-    def _by_running_sums(self, keys: Array, g: Geometry) -> Array:
-        """Bisection on a line, in a time that does not grow with the window: a wavelet matrix.
+def _by_bisection(rank: int, keys: Taps) -> Array:
+    """The largest key that has at most `rank` keys below it, found a bit at a time."""
+    start = jnp.zeros_like(keys.read(0))
+    bits, counter = 8 * start.itemsize, np.min_scalar_type(keys.length)
 
-        For each bit from the top, the keys with a 0 move before those with a 1, in order. So the
-        keys of a window that agree with its result so far stay one run, from `start` to `stop`.
-        """
-        lines = keys.reshape(len(keys), -1, g.dilation[0]).swapaxes(1, 2)
-        keys, bits, length = lines.ravel(), 8 * keys.itemsize, lines.shape[-1]
-        start = lax.iota(np.int32, keys.size).reshape(lines.shape)[..., : length - g.taps + 1]
+    def try_bit(number: Array, found: Array) -> Array:
+        trial = found | jnp.ones((), found.dtype) << (bits - 1 - number).astype(found.dtype)
+        below = keys.map(lambda a, _: (a < trial).astype(counter)).reduce()
+        return jnp.where(below <= rank, trial, found)
 
-        def take(a: Array, at: Array) -> Array:
-            return a.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return repeat(bits, try_bit, start)
 
-        def split(number: Array, state: Any) -> Any:
-            keys, start, stop, rank = state
-            is_zero = keys >> (bits - 1 - number).astype(keys.dtype) & 1 == 0
-            zeros = pad_zeros(lax.cumsum(is_zero.astype(np.int32)), [(1, 0)], 0)
 
-            def moved(at: Array, before: Array, among_zeros: Array) -> Array:
-                return jnp.where(among_zeros, before, zeros[-1] + at - before)
+def _by_running_sums(rank: int, keys: Array, g: Geometry) -> Array:
+    """Bisection on a line, in a time that does not grow with the window: a wavelet matrix.
 
-            places = moved(positions(keys.shape, 0), zeros[:-1], is_zero)
-            keys = jnp.zeros_like(keys).at[places].set(keys, mode="promise_in_bounds")
-            first, last = take(zeros, start), take(zeros, stop)
-            low = rank < last - first
-            rank = jnp.where(low, rank, rank - (last - first))
-            return keys, moved(start, first, low), moved(stop, last, low), rank
+    For each bit from the top, the keys with a 0 move before those with a 1, in order. So the
+    keys of a window that agree with its result so far stay one run, from `start` to `stop`.
+    """
+    lines = keys.reshape(len(keys), -1, g.dilation[0]).swapaxes(1, 2)
+    keys, bits, length = lines.ravel(), 8 * keys.itemsize, lines.shape[-1]
+    start = lax.iota(np.int32, keys.size).reshape(lines.shape)[..., : length - g.taps + 1]
 
-        state = keys, start, start + g.taps, jnp.full_like(start, self.rank)
-        keys, start, *_ = repeat(bits, split, state)
-        return take(keys, start).swapaxes(1, 2).reshape(len(lines), -1, 1)
+    def take(a: Array, at: Array) -> Array:
+        return a.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def split(number: Array, state: Any) -> Any:
+        keys, start, stop, rank = state
+        is_zero = keys >> (bits - 1 - number).astype(keys.dtype) & 1 == 0
+        zeros = pad_zeros(lax.cumsum(is_zero.astype(np.int32)), [(1, 0)], 0)
+
+        def moved(at: Array, before: Array, among_zeros: Array) -> Array:
+            return jnp.where(among_zeros, before, zeros[-1] + at - before)
+
+        places = moved(positions(keys.shape, 0), zeros[:-1], is_zero)
+        keys = jnp.zeros_like(keys).at[places].set(keys, mode="promise_in_bounds")
+        first, last = take(zeros, start), take(zeros, stop)
+        low = rank < last - first
+        rank = jnp.where(low, rank, rank - (last - first))
+        return keys, moved(start, first, low), moved(stop, last, low), rank
+
+    state = keys, start, start + g.taps, jnp.full_like(start, rank)
+    keys, start, *_ = repeat(bits, split, state)
+    return take(keys, start).swapaxes(1, 2).reshape(len(lines), -1, 1)
 
 
 def _sorting_network(count: int) -> Iterator[tuple[int, int]]:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.pool import functions as pools
-from jaxconv._ops.programs import compiled
+from jaxconv._ops.programs import compiled, either
 from jaxconv._ops.resample import band
 from jaxconv._ops.resample.steps import resample, uncut
 from jaxconv._primitive import windowed
@@ -55,31 +55,35 @@ def maximum(out: Shape, with_indices: bool, x: Array) -> Any:
         y = pools.maximum(g, Layout(True, len(out)), x)
         return (y, pools.indices(g, x)) if with_indices else y
     found: Any = 0
+    values = x  # These may take the first axis first, whose rows are long.
+    for axis, (n, m) in enumerate(zip(size, out), len(batch)):
+        values = _along(False, values, axis, band.sums(n, m))
     for axis in range(-1, -len(out) - 1, -1):
         windows = band.sums(size[axis], out[axis])
         pixel = _along(True, lax.stop_gradient(x), x.ndim + axis, windows)
         found = jnp.take_along_axis(found, pixel, axis) if axis < -1 else 0
         found += pixel * math.prod(size[axis:][1:])
         x = _along(False, x, x.ndim + axis, windows)
-    return (x, found) if with_indices else x
+    return (x, found) if with_indices else either(values, x)
 
 
 def _along(locates: bool, x: Array, axis: int, windows: band.Band) -> Array:
     """Along one axis, each window's maximum or its pixel, by a pool over copies of the windows.
 
-    A window that is shorter than the others repeats its last pixel.
+    The copies lie tap by tap, so rows are long. A window that is shorter than the others repeats
+    its last pixel.
     """
     n, m, k = windows.size, windows.out, windows.width
 
     def pixel(i: Any) -> Any:
-        return (windows.first(i // k) + i % k).clip(max=((i // k + 1) * n - 1) // m)
+        return (windows.first(i % m) + i // m).clip(max=((i % m + 1) * n - 1) // m)
 
     def held(_: Target, g: Geometry) -> int:
         return 12 * m * k * g.size[1]
 
     def compute(_: Target, g: Geometry, x: Array) -> list[Array]:
         pool, rows = Pool(), resample(x, {1: band.nearest(n, m * k, pixel)}, x.dtype)
-        pooled = _side_by_side((m * k,), (m,))
+        pooled = Geometry((Axis(m * k, k, dilation=m),))
         if not locates:
             return [pool.run(pool.maximum, pooled, x.dtype, lax.stop_gradient(rows), rows)]
         with jax.enable_x64(True):
