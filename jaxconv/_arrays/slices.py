@@ -74,9 +74,19 @@ class Cut:
         return 0 if a.plain and a.inflation == 1 else ceil_div(reach, a.stride * self._step(False))
 
     @property
+    def _ends(self) -> int:
+        """How many units at each end of a slice are replaced by those of the whole image.
+
+        Circular padding reads the far end. And in a sum, padding that copied a false edge could
+        bring in a NaN that no true window reads.
+        """
+        mode, sums = self.windows.mode, not all(self.results)
+        replaced = self._margin and (mode == "circular" or (mode != "zeros" and sums))
+        return self._margin + 1 if replaced else 0
+
+    @property
     def halo(self) -> int:
-        """Circular padding reads the far end, so each slice also holds the image's two ends."""
-        return self._margin * (1 + (self.windows.mode == "circular"))
+        return self._margin + self._ends
 
     @property
     def count(self) -> int:
@@ -105,8 +115,8 @@ class Cut:
         rows = [a.reshape(v.folded()) if v else a for a, v in zip(arrays, views)]
 
         def parts(start: Index) -> list[Array]:
-            ends = self._margin * (self.windows.mode == "circular")
-            return [v.read(a, start, self.skipped, ends) if v else a for a, v in zip(rows, views)]
+            pairs = zip(rows, views)
+            return [v.read(a, start, self.skipped, self._ends) if v else a for a, v in pairs]
 
         like = f.eval_shape(*jax.eval_shape(parts, 0))
         stores = [each and view(a.shape, each, self.size) for a, each in zip(like, self.results)]
@@ -118,9 +128,10 @@ class Cut:
                 # A sum must count each window once, so the others are zeroed.
                 first = jnp.where(i == 0, 0, halo)
                 stop = jnp.where(start == self.skipped, -1, after - start + halo)
+                kept = (not each or (windowed and each.of_pixels) for each in self.operands)
                 counted = [
-                    v.zeroed(a, first, stop) if v and each and not (windowed and each[1]) else a
-                    for a, v, each in zip(given, views, self.operands)
+                    v.zeroed(a, first, stop) if v and not keep else a
+                    for a, v, keep in zip(given, views, kept)
                 ]
             sums = f(*counted)
             boxes = f(*given) if windowed and counted is not given and any(stores) else sums

@@ -15,6 +15,7 @@ from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerA
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import autodiff, windowed
+from jaxconv._primitive.operation import split_axes
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.dtypes import INT32
@@ -105,7 +106,7 @@ def _quantized(p: Problem, axes: Layout, x: Array, kernel: Array, *zeros: Array 
     x, kernel = axes.inward("x", x), axes.inward("kernel", kernel)
     if 0 in (p.channels, p.features, *x.shape):
         return axes.outward(jnp.zeros(p.shape("y", p.batch_shape(x.shape)), INT32))
-    if p.groups > 1 or max(p.channels, p.features) > 8:
+    if p.groups > 1 or max(p.channels, p.features) > 8 or split_axes(jax.typeof(x), p):
         return axes.outward(_corrected(p, x, kernel, *zeros))
     # With so few channels, the corrections' int32 images dwarf the arrays, and so need slices.
     shared, tree = jax.tree.flatten((kernel, *zeros))

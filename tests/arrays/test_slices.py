@@ -95,3 +95,15 @@ def test_bytes_are_the_same(rng, f):
     expected = f(x)
     with budget(20_000):
         assert_close(f(x), expected)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "replicate", "circular"])
+def test_a_false_edge_brings_no_unread_nan_into_a_kernel_gradient(rng, mode):
+    options = {"stride": 4, "padding": [(2, 1)], "padding_mode": mode, "algorithm": "im2col"}
+    x, dy = random(rng, (4001, 1)), random(rng, (1001, 1))
+    reads = jaxconv.conv_transpose(dy**0, np.ones((2, 1, 1), "f"), output_shape=(4001,), **options)
+    f = P(jaxconv.conv_kernel_grad, dy=dy, kernel_size=(2,), **options)
+    expected = f(x)
+    with budget(3000):
+        assert "stablehlo.while" in jax.jit(f).lower(x).as_text()
+        assert_close(f(np.where(reads, x, np.nan)), expected, 1e-4)

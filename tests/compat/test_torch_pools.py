@@ -9,7 +9,7 @@ import pytest
 
 from jaxconv.compat import torch as F
 from tests.cases import pick
-from tests.helpers import assert_close, planned_for, random, with_gradients
+from tests.helpers import assert_close, cpu_mesh, planned_for, random, with_gradients
 
 P = functools.partial
 
@@ -120,3 +120,10 @@ ERRORS = {
 def test_errors(message):
     with pytest.raises(ValueError, match=message):
         ERRORS[message]()
+
+
+def test_an_adaptive_maximum_of_an_image_that_is_split_by_rows(rng):
+    f = jax.jit(lambda x: F.adaptive_max_pool2d(x, (4, 8), return_indices=True))
+    expected = f(x := random(rng, (2, 3, 10, 12)))
+    with jax.set_mesh(cpu_mesh({"a": 2})):
+        assert_close(f(jax.device_put(x, jax.P(None, None, "a"))), expected)

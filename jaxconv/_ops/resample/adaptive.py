@@ -19,6 +19,7 @@ from jaxconv._ops.programs import compiled, either
 from jaxconv._ops.resample import band
 from jaxconv._ops.resample.steps import resample, uncut
 from jaxconv._primitive import windowed
+from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
@@ -55,7 +56,8 @@ def maximum(out: Shape, with_indices: bool, x: Array) -> Any:
         y = pools.maximum(g, Layout(True, len(out)), x)
         return (y, pools.indices(g, x)) if with_indices else y
     found: Any = 0
-    values = x  # These may take the first axis first, whose rows are long.
+    x = values = gathered(x, range(len(batch), x.ndim))
+    # Without indices or derivatives the first axis may come first, whose rows are long.
     for axis, (n, m) in enumerate(zip(size, out), len(batch)):
         values = _along(False, values, axis, band.sums(n, m))
     for axis in range(-1, -len(out) - 1, -1):
