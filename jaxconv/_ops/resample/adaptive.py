@@ -57,16 +57,19 @@ def maximum(out: Shape, with_indices: bool, x: Array) -> Any:
         return (y, pools.indices(g, x)) if with_indices else y
     found: Any = 0
     x = values = gathered(x, range(len(batch), x.ndim))
+    for axis in range(-1, -len(out) - 1, -1):
+        windows = band.sums(size[axis], out[axis])
+        if with_indices:
+            pixel = _along(True, lax.stop_gradient(x), x.ndim + axis, windows)
+            found = jnp.take_along_axis(found, pixel, axis) if axis < -1 else 0
+            found += pixel * math.prod(size[axis:][1:])
+        x = _along(False, x, x.ndim + axis, windows)
+    if with_indices:
+        return x, found
     # Without indices or derivatives the first axis may come first, whose rows are long.
     for axis, (n, m) in enumerate(zip(size, out), len(batch)):
         values = _along(False, values, axis, band.sums(n, m))
-    for axis in range(-1, -len(out) - 1, -1):
-        windows = band.sums(size[axis], out[axis])
-        pixel = _along(True, lax.stop_gradient(x), x.ndim + axis, windows)
-        found = jnp.take_along_axis(found, pixel, axis) if axis < -1 else 0
-        found += pixel * math.prod(size[axis:][1:])
-        x = _along(False, x, x.ndim + axis, windows)
-    return (x, found) if with_indices else either(values, x)
+    return either(values, x)
 
 
 def _along(locates: bool, x: Array, axis: int, windows: band.Band) -> Array:
