@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse  # type: ignore[import-untyped]
 
+from jaxconv._spec.sizes import ceil_div
+
 Filter = Callable[[Any], Any]  # From distances in pixels to weights.
 Place = Callable[[Any], Any]  # From the numbers of outputs, as int64, to where they lie.
 
@@ -83,7 +85,7 @@ def nearest(size: int, out: int, place: Place) -> Band:
 
 def sums(size: int, out: int) -> Band:
     """Output `i` is the sum from `floor(i * size / out)` up to `ceil((i + 1) * size / out)`."""
-    width = -(-(size + out - math.gcd(size, out)) // out)
+    width = ceil_div(size + out - math.gcd(size, out), out)
 
     def weigh(i: Any, j: Any) -> Any:
         return 1.0 * (j * out < (i + 1) * size)
