@@ -98,15 +98,6 @@ def _axis_padding(entry: Any, span: int) -> str | Shape:
     return {"VALID": (0, 0), "FULL": (span - 1, span - 1)}.get(name, name)
 
 
-def padding_pairs(value: Any, rank: int) -> tuple[Shape, ...]:
-    """Explicit padding in lax's stricter form."""
-    if not is_sequence(value) or len(value) != rank or not all(map(is_sequence, value)):
-        raise ValueError(
-            f"padding must be a (low, high) pair per spatial axis ({rank}), got {value!r}."
-        )
-    return tuple(per_axis("padding", pair, 2, 1 - INDEX_LIMIT) for pair in value)
-
-
 @dataclasses.dataclass(frozen=True)
 class Window:
     """Window options that are yet to meet an input size."""

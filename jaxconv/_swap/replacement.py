@@ -76,14 +76,14 @@ class Replacer:
 
     def _convolution(self, site: Site) -> Callable[..., Array] | None:
         result, _ = lax.conv_general_dilated_p.abstract_eval(*site.types, **site.params)
-        options = site.params | {"planning": self.planning, "flipped": site.flipped}
+        options, how = dict(site.params), (self.planning, site.flipped)
         options["out_sharding"] = result.sharding if result.sharding.mesh.explicit_axes else None
         # lax already resolved the precision, so None must not pick up a later default.
         options["precision"] = options["precision"] or lax.Precision.DEFAULT
 
         def ours(lhs: Array, rhs: Array) -> Array:
             with dtypes.enabled(site.types[0].dtype, result.dtype):
-                return jaxconv_convolution(tuple(options.items()), lhs, rhs)
+                return jaxconv_convolution(tuple(options.items()), how, lhs, rhs)
 
         try:
             call = site.traced(ours)
@@ -110,6 +110,6 @@ def _reason(error: Exception) -> str:
     return str(error).splitlines()[0].rstrip(".")
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def jaxconv_convolution(options: tuple[tuple[str, Any], ...], lhs: Array, rhs: Array) -> Array:
-    return general(lhs, rhs, **dict(options))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def jaxconv_convolution(params: Any, how: tuple[Planning, bool], lhs: Array, rhs: Array) -> Array:
+    return general(lhs, rhs, dict(params), *how)

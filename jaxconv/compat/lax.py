@@ -12,6 +12,7 @@ included. Where a function takes `algorithm`, `workspace` and `exact`, they are 
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +21,12 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._ops.arguments import Planning
-from jaxconv._ops.general.parameters import general, listed, parse_numbers, parse_windows, spatial
+from jaxconv._ops.general.parameters import general, hashable, read, windows
 from jaxconv._ops.names import Algorithm, Operand
-from jaxconv._ops.operands import converted
-from jaxconv._ops.options import choice, padding_pairs, per_axis
+from jaxconv._ops.operands import as_array, converted
+from jaxconv._ops.options import per_axis
 from jaxconv._ops.patches import im2col
 from jaxconv._spec import dtypes
-from jaxconv._spec.axis import mirrored_padding, spans
-from jaxconv._spec.geometry import channels_last_numbers
 from jaxconv._spec.sizes import is_symbolic
 
 __all__ = [
@@ -63,9 +62,10 @@ def conv_general_dilated(
 ) -> Array:
     """`jax.lax.conv_general_dilated`. Flax's `Conv` layers take it as `conv_general_dilated=`."""
     window = (window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers)
-    groups = (feature_group_count, batch_group_count)
-    types = (precision, preferred_element_type, out_sharding)
-    return general(lhs, rhs, *window, *groups, *types, Planning.parse(algorithm, workspace, exact))
+    options = (*window, feature_group_count, batch_group_count)
+    result = (precision, preferred_element_type, out_sharding)
+    planning = (algorithm, workspace, exact)
+    return _like(jax.lax.conv_general_dilated, lhs, rhs, options, result, planning)
 
 
 def conv(
@@ -81,9 +81,8 @@ def conv(
     exact: bool = True,
 ) -> Array:
     """`jax.lax.conv`, which is channels first."""
-    window = (window_strides, padding, None, None, None)
-    types = (precision, preferred_element_type, None)
-    return general(lhs, rhs, *window, 1, 1, *types, Planning.parse(algorithm, workspace, exact))
+    options, result = (window_strides, padding), (precision, preferred_element_type, None)
+    return _like(jax.lax.conv, lhs, rhs, options, result, (algorithm, workspace, exact))
 
 
 def conv_with_general_padding(
@@ -101,9 +100,9 @@ def conv_with_general_padding(
     exact: bool = True,
 ) -> Array:
     """`jax.lax.conv_with_general_padding`, which is channels first."""
-    window = (window_strides, padding, lhs_dilation, rhs_dilation, None)
-    types = (precision, preferred_element_type, None)
-    return general(lhs, rhs, *window, 1, 1, *types, Planning.parse(algorithm, workspace, exact))
+    options = (window_strides, padding, lhs_dilation, rhs_dilation)
+    result, planning = (precision, preferred_element_type, None), (algorithm, workspace, exact)
+    return _like(jax.lax.conv_with_general_padding, lhs, rhs, options, result, planning)
 
 
 def conv_transpose(
@@ -123,28 +122,10 @@ def conv_transpose(
     exact: bool = True,
 ) -> Array:
     """`jax.lax.conv_transpose`. By default it is not the transpose of a convolution by `rhs`."""
-    rank = lhs.ndim - 2
-    if dimension_numbers is None:
-        dimension_numbers = channels_last_numbers(rank)
-    numbers = parse_numbers(lhs.shape, rhs.shape, dimension_numbers)
-    strides, padding, rhs_dilation = map(listed, (strides, padding, rhs_dilation))
-    strides = per_axis("strides", strides, rank, 1)
-    dilation = per_axis("rhs_dilation", 1 if rhs_dilation is None else rhs_dilation, rank, 1)
-    extents = spans(spatial(rhs.shape, numbers.rhs_spec), dilation)
-    if isinstance(padding, str):
-        # lax knows two names, in capitals. At stride 1 any other has the forward meaning.
-        if padding in ("SAME", "VALID") or use_consistent_padding or max(strides, default=1) > 1:
-            name = choice("padding", padding, ("SAME", "VALID"))
-            padding = [_named_transposed_padding(name, *axis) for axis in zip(extents, strides)]
-    elif use_consistent_padding:
-        padding = list(map(mirrored_padding, extents, padding_pairs(padding, rank)))
-    if transpose_kernel:
-        features, channels, *taps = numbers.rhs_spec
-        numbers = numbers._replace(rhs_spec=(channels, features, *taps))
-    window = ((1,) * rank, padding, strides, dilation, numbers)
-    types = (precision, preferred_element_type, None)
-    planning = Planning.parse(algorithm, workspace, exact)
-    return general(lhs, rhs, *window, 1, 1, *types, planning, flipped=bool(transpose_kernel))
+    window = (strides, padding, rhs_dilation, dimension_numbers)
+    options = (*window, transpose_kernel, None, None, use_consistent_padding)
+    result, planning = (precision, preferred_element_type, None), (algorithm, workspace, exact)
+    return _like(jax.lax.conv_transpose, lhs, rhs, options, result, planning, transpose_kernel)
 
 
 def conv_general_dilated_patches(
@@ -159,18 +140,18 @@ def conv_general_dilated_patches(
     preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """`jax.lax.conv_general_dilated_patches`, as an exact copy at any `precision`."""
-    x, stored = converted("lhs", lhs), per_axis("filter_shape", filter_shape, len(filter_shape), 1)
-    numbers = parse_numbers(x.shape, (1, 1, *stored), dimension_numbers)
+    original: Any = jax.lax.conv_general_dilated_patches
+    x = converted("lhs", lhs)
+    stored = per_axis("filter_shape", filter_shape, len(filter_shape), 1)
+    window = hashable((window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers))
+    params = read(original, [x], stored, *window)
+    numbers = params["dimension_numbers"]
     if any(is_symbolic(x.shape[axis]) for axis in numbers.lhs_spec[2:]):
-        window = (window_strides, padding, lhs_dilation, rhs_dilation, numbers)
-        return jax.lax.conv_general_dilated_patches(
-            x, stored, *window, jax.lax.Precision.HIGHEST, preferred_element_type
-        )
+        return original(x, stored, *window, jax.lax.Precision.HIGHEST, preferred_element_type)
     # `filter_shape`, and the taps in the result, follow the order in which a kernel is stored.
     places = [sorted(numbers.rhs_spec[2:]).index(axis) for axis in numbers.rhs_spec[2:]]
     kernel = tuple(stored[i] for i in places)
-    x = x.transpose(numbers.lhs_spec)
-    g = parse_windows(x.shape[2:], kernel, window_strides, padding, lhs_dilation, rhs_dilation)
+    g, x = windows(x.shape, kernel, params), x.transpose(numbers.lhs_spec)
     shape = (x.shape[0], x.shape[1] * math.prod(kernel), *(max(n, 0) for n in g.out))
     dtype = dtypes.result_type("preferred_element_type", preferred_element_type, x.dtype)
     if dtypes.kind(dtype) < dtypes.kind(x.dtype):
@@ -209,7 +190,7 @@ def conv_general_dilated_local(
 ) -> Array:
     """`jax.lax.conv_general_dilated_local`: patches, then one matrix product per position."""
     lhs, rhs = converted("lhs", lhs), converted("rhs", rhs)
-    numbers = parse_numbers(lhs.shape, rhs.shape, dimension_numbers)
+    numbers = jax.lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
     window = (window_strides, padding, lhs_dilation, rhs_dilation, numbers)
     patches = conv_general_dilated_patches(lhs, filter_shape, *window)
     patches, weights = patches.transpose(numbers.out_spec), rhs.transpose(numbers.rhs_spec)
@@ -224,9 +205,15 @@ def conv_general_dilated_local(
     return jnp.moveaxis(result, range(result.ndim), numbers.out_spec)
 
 
-def _named_transposed_padding(name: str, span: int, stride: int) -> tuple[int, int]:
-    """The padding of the dilated input. VALID and SAME give at least `stride` outputs per input."""
-    if name == "VALID":
-        return span - 1, max(span, stride) - 1
-    low = min(span - 1, (span + stride - 1) // 2)
-    return low, span + stride - 2 - low
+def _like(
+    original: Any, lhs: Any, rhs: Any, options: Any, result: Any, planning: Any, flips: bool = False
+) -> Array:
+    """`original(lhs, rhs, *options)`. `result` holds the options that only concern the result."""
+    lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
+    names = ("precision", "preferred_element_type", "out_sharding")
+    params = read(original, (lhs, rhs), *options) | dict(zip(names, result))
+    if flips:  # lax has read a transposed copy of the kernel, which we do not make.
+        image, (features, channels, *taps), out = params["dimension_numbers"]
+        numbers = jax.lax.ConvDimensionNumbers(image, (channels, features, *taps), out)
+        params["dimension_numbers"] = numbers
+    return general(lhs, rhs, params, Planning.parse(*planning), bool(flips))

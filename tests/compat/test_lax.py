@@ -215,25 +215,32 @@ def test_dtypes(rng, dtype, preferred):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        ({"rhs": np.ones((4, 2, 3), "float16")}, "one dtype"),
-        ({"rhs": np.ones((4, 2, 3, 3), "float32")}, "one rank"),
-        ({"feature_group_count": 2}, "lhs has 2 features"),
-        ({"batch_group_count": 3}, "must divide"),
-        ({"feature_group_count": 2, "batch_group_count": 2}, "at most one"),
-        ({"lhs_dilation": (2,)}, "cannot be combined with lhs_dilation"),
-        ({"padding": [(-9, -9)]}, "crops more"),
-        ({"padding": [1]}, "pair per spatial axis"),
+        {"rhs": np.ones((4, 2, 3), "float16")},
+        {"rhs": np.ones((4, 2, 3, 3), "float32")},
+        {"feature_group_count": 2},
+        {"batch_group_count": 3},
+        {"feature_group_count": 2, "batch_group_count": 2},
+        {"lhs_dilation": (2,)},
+        {"padding": [(-9, -9)]},
+        {"padding": (1,)},
     ],
 )
-def test_what_lax_refuses(change, message):
+def test_what_lax_refuses_is_refused_in_its_words(change):
     call = {"lhs": np.ones((2, 2, 9), "float32"), "rhs": np.ones((4, 2, 3), "float32")}
     call |= {"window_strides": (1,), "padding": "SAME"} | change
-    with pytest.raises((TypeError, ValueError)):
+    with pytest.raises((TypeError, ValueError)) as refusal:
         lax.conv_general_dilated(**call)
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises(refusal.type, match=re.escape(str(refusal.value))):
         ours.conv_general_dilated(**call)
+
+
+def test_a_refused_call_does_not_spoil_an_equal_one():
+    x, w = jnp.ones((1, 2, 13)), jnp.ones((3, 2, 2))
+    with pytest.raises(TypeError, match="cannot be interpreted as an integer"):
+        ours.conv_general_dilated(x, w, (1,), "SAME", feature_group_count=1.0)
+    assert ours.conv_general_dilated(x, w, (1,), "SAME", feature_group_count=1).shape == (1, 3, 13)
 
 
 def test_local_refuses_weights_that_would_broadcast():

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +31,7 @@ class Call:
     flipped: bool = False  # Whether `rhs` is still to be reversed along its spatial axes.
 
 
-class _Kernel(NamedTuple):
-    array: Array
-    form: KernelForm
+_Kernel = tuple[Array, KernelForm]
 
 
 def _as_stored(rhs: Array, call: Call, usual: Array) -> _Kernel:
@@ -43,8 +40,8 @@ def _as_stored(rhs: Array, call: Call, usual: Array) -> _Kernel:
     stored = tuple(map([*taps, channels, features].index, range(rhs.ndim)))
     for order in map("".join, itertools.permutations("KCO")):
         if taps and KernelForm(order).axes(len(taps)) == stored:
-            return _Kernel(rhs, KernelForm(order, call.flipped))
-    return _Kernel(usual, KernelForm(flipped=call.flipped))
+            return rhs, KernelForm(order, call.flipped)
+    return usual, KernelForm(flipped=call.flipped)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -52,7 +49,6 @@ def convolve(lhs: Array, rhs: Array, call: Call) -> Array:
     g, numbers, compute = call.windows, call.numbers, call.compute
     x = lhs.transpose(_channels_last(numbers.lhs_spec))
     kernel = rhs.transpose(*numbers.rhs_spec[2:], numbers.rhs_spec[1], numbers.rhs_spec[0])
-    _check_operands(x, kernel, compute.groups, call.batch_groups)
     shape = (x.shape[0] // call.batch_groups, *(max(n, 0) for n in g.out), kernel.shape[-1])
     dtype = dtypes.result_type("preferred_element_type", compute.preferred_element_type, x.dtype)
     summed = None if dtype.kind == "b" else dtype
@@ -108,35 +104,15 @@ def _run(
     return run_pass(problem.replace(kernel_form=form), Layout(False, g.rank), a, b)
 
 
-def _check_operands(x: Array, kernel: Array, groups: int, batch_groups: int) -> None:
-    if x.dtype != kernel.dtype:
-        raise TypeError(f"lhs and rhs must have one dtype, got {x.dtype} and {kernel.dtype}.")
-    if min(groups, batch_groups) > 1:
-        raise ValueError(
-            f"at most one of feature_group_count={groups} and batch_group_count={batch_groups} "
-            "may be above 1."
-        )
-    if x.shape[-1] != kernel.shape[-2] * groups:
-        raise ValueError(
-            f"lhs has {x.shape[-1]} features, but rhs with feature_group_count={groups} takes "
-            f"{kernel.shape[-2] * groups}."
-        )
-    if kernel.shape[-1] % (groups * batch_groups) or x.shape[0] % batch_groups:
-        raise ValueError(
-            f"feature_group_count={groups} and batch_group_count={batch_groups} must divide the "
-            f"{kernel.shape[-1]} output features, and the latter the batch of {x.shape[0]}."
-        )
-
-
 def _as_input_grad(
     x: Array, kernel: Array, stored: _Kernel, g: Geometry, compute: Compute
 ) -> Array:
     """Convolving a dilated input is a transposed convolution by the flipped kernel."""
-    array, form = stored.array, stored.form.exchanged()
+    array, form = stored[0], stored[1].exchanged()
     if compute.groups > 1:
         by_group = kernel.reshape(*kernel.shape[:-1], compute.groups, -1)
         array, form = lax.collapse(by_group.swapaxes(-1, -3), -2), USUAL
-    form, channels = form._replace(flipped=not stored.form.flipped), (kernel.shape[-1], x.shape[-1])
+    form, channels = form._replace(flipped=not stored[1].flipped), (kernel.shape[-1], x.shape[-1])
     return _run(Op.INPUT_GRAD, g.map(Axis.transposed), channels, compute, x, array, form)
 
 
