@@ -16,7 +16,7 @@ class Lowering:
     Each function in `computes` takes the operands, the task and its schedule's blocks. It sees one
     batch axis, channels last, zero padding and no sharding, and operands of one dtype unless both
     are 8-bit integers. It returns `p.dtype` or `p.accumulator`, in any shape that reshapes to the
-    result's. At stride 1, the forward pass and the input gradient stand in for each other.
+    result's. The forward pass and the input gradient stand in for each other, as mirror images.
     """
 
     computes: Mapping[Op, Callable[..., Array]]

@@ -141,7 +141,7 @@ def _fold(columns: Array, g: Geometry, dtype: np.dtype, target: Target) -> Array
 
     rows = materialize(over_outer_axes, target) if outer else columns
 
-    reversed_taps = Phases(Axis(length, k, s, d).transposed())
+    reversed_taps = Phases(Axis(length, k, s, d).mirrored())
 
     def phase(number: int) -> Array:
         total = jnp.zeros((count, examples, *outer, length // s), dtype)

@@ -15,28 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._arrays import gemm, kernels
+from jaxconv._arrays import gemm
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels
 from jaxconv._arrays.loops import Index, interleave, materialize, positions, read, sum_terms, write
 from jaxconv._arrays.schedule import Counts, Schedule, gemm_counts, positions_in, workspace
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._spec.axis import Axis
 from jaxconv._spec.phases import Phases
 from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import ceil_div
 
 
-def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    return _correlate(x, kernel, p, blocks)
-
-
-def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    return _correlate(dy, kernels.mirrored(kernel, p), p, blocks)
-
-
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
-    grad = _correlate(x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2), p, blocks)
+    grad = forward(x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2), p, blocks)
     return jnp.moveaxis(grad, 0, -2)
 
 
@@ -71,7 +62,7 @@ class _Windows(Phases):
         return jnp.asarray(np.array(self.first(np.arange(self.count)), np.int32))
 
 
-def _correlate(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     axes, rank, features = _axes(p), p.geometry.rank, kernel.shape[-1]
     taps, per_tap = tuple(a.length for a in axes), lax.collapse(kernel[None], -2)
 
@@ -124,9 +115,8 @@ def _correlate(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
 
 def _axes(p: Task) -> list[_Windows]:
-    """Each pass is a forward pass over other windows."""
-    as_forward = {Op.INPUT_GRAD: Axis.transposed, Op.KERNEL_GRAD: Axis.exchanged}.get(p.op)
-    return [_Windows(as_forward(a) if as_forward else a) for a in p.geometry.axes]
+    """A kernel gradient is a forward pass with windows and taps exchanged."""
+    return [_Windows(a.exchanged() if p.op is Op.KERNEL_GRAD else a) for a in p.geometry.axes]
 
 
 def _is_thin(p: Task) -> bool:
@@ -137,12 +127,8 @@ def _is_thin(p: Task) -> bool:
 
 def _schedule(p: Task) -> Schedule:
     """Blocks over `(*phases, examples, *windows)`, with one phase in each, or all of them."""
-    axes = _axes(p)
-    examples, channels, features = {
-        Op.FORWARD: (p.batch, p.channels, p.features),
-        Op.INPUT_GRAD: (p.batch, p.features, p.channels),
-        Op.KERNEL_GRAD: (p.channels, p.known_batch, p.features),
-    }[p.op]
+    axes, features, is_forward = _axes(p), p.features, p.op is Op.FORWARD
+    examples, channels = (p.batch, p.channels) if is_forward else (p.channels, p.known_batch)
     depth = math.prod(a.length for a in axes) * channels
     periods = tuple(a.count for a in axes)
     together = (1,) * len(axes) if p.target.is_cpu and not _is_thin(p) else periods
@@ -163,7 +149,6 @@ def _counts(p: Task, schedule: Schedule) -> Counts:
     return gemm_counts(p, schedule) | {
         "phase_row": count * rows * taps,
         "phase_result_element": count * rows * width,
-        "mirrored_weight": p.elements("kernel"),
     }
 
 
@@ -176,7 +161,7 @@ def _worth_trying(p: Task) -> bool:
 
 
 LOWERING = Lowering(
-    {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
+    {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
     _counts,
     "each phase of the stride is a GEMM with no col2im",

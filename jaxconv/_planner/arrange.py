@@ -93,29 +93,27 @@ def _with_rewrites(name: str, task: Task, chain: tuple[rewrites.Rewrite, ...]) -
     lowering = LOWERINGS[name]
     p, simplifying = simplified(chain[-1].inner if chain else task, lowering)
     chain += simplifying
-    if lowering.obstacle(p) or not lowering.available(p):
-        return None
     if p.groups > 1 and lowering.one_group_at_a_time(p):
         chain += (slicing.groups_apart(p),)
         p = chain[-1].inner
-    if _mirrors(lowering, p):
+    if p.op in PASSES and _mirrors(lowering, p):
         chain += (_mirror(name, p),)
         p = chain[-1].inner
+    if p.op not in lowering.computes or lowering.obstacle(p) or not lowering.available(p):
+        return None
     if lowering.onednn_call and not (
         p.target.is_cpu and lowering.onednn_call(p) in p.target.onednn
     ):
         return None
-    return Plan(task, name, lowering.schedule(p), chain) if p.op in lowering.computes else None
+    return Plan(task, name, lowering.schedule(p), chain)
 
 
 def _mirrors(lowering: Lowering, p: Task) -> bool:
-    if p.op not in PASSES or not p.geometry.unit_stride or p.mirrored().op not in lowering.computes:
-        return False
     if p.op not in lowering.computes:
-        return True
+        return p.mirrored().op in lowering.computes
     # The mirrored kernel gradient branches on the data. Under `vmap` both branches would run.
     may_branch = p.op is not Op.KERNEL_GRAD or p.target.runs_in_turn
-    return may_branch and lowering.mirrored(p)
+    return may_branch and p.geometry.unit_stride and lowering.mirrored(p)
 
 
 def _mirror(name: str, p: Task) -> rewrites.Rewrite:

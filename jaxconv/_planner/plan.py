@@ -1,6 +1,5 @@
 """A plan, which both running and `explain` read."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -64,13 +63,10 @@ class Plan:
     @property
     def counts(self) -> Counts:
         """The work of the lowering and of the rewrites, each as often as it runs."""
-        total: Counts = collections.defaultdict(float)
-        parts = [rewrite.counts for rewrite in self.rewrites]
-        parts.append(LOWERINGS[self.lowering].counts(self.innermost, self.schedule))
-        for depth, counts in enumerate(parts):
-            runs = math.prod(rewrite.repeats for rewrite in self.rewrites[:depth])
-            for name, count in counts.items():
-                total[name] += runs * count
+        total: Counts = LOWERINGS[self.lowering].counts(self.innermost, self.schedule)
+        for rewrite in reversed(self.rewrites):
+            total = {name: rewrite.repeats * count for name, count in total.items()}
+            total |= {name: total.get(name, 0) + count for name, count in rewrite.counts.items()}
         return {"pass": 1, **total}
 
     def run(self, *operands: Array) -> Array:

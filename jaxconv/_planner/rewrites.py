@@ -101,7 +101,7 @@ def drop_taps(p: Task) -> Rewrite:
 
 
 def mirror(p: Task) -> Rewrite:
-    """At stride 1, the forward pass and the input gradient are each other's mirror image."""
+    """The forward pass and the input gradient are each other's mirror image."""
 
     def run(compute: Compute, image: Array, kernel: Array) -> Array:
         return compute(image, kernels.mirrored(kernel, p))

@@ -65,14 +65,11 @@ def _offload(eqn: JaxprEqn, route: Offloadable) -> tuple[JaxprEqn, JaxprEqn]:
 
 def _as_lax_params(p: Problem) -> dict[str, Any]:
     """The layer in lax's words, for policies that look further than the primitive."""
-    g = p.geometry
-    inflation = tuple(axis.inflation for axis in g.axes)
-    transposed = p.op is Op.INPUT_GRAD
-    window = g.mirrored() if transposed else g
+    g = p.geometry.mirrored() if p.op is Op.INPUT_GRAD else p.geometry
     return {
-        "window_strides": inflation if transposed else g.stride,
-        "padding": tuple(window.padding),
-        "lhs_dilation": g.stride if transposed else inflation,
+        "window_strides": g.stride,
+        "padding": tuple(g.padding),
+        "lhs_dilation": g.inflation,
         "rhs_dilation": g.dilation,
         "dimension_numbers": channels_last_numbers(g.rank),
         "feature_group_count": p.groups,

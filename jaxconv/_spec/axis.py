@@ -1,7 +1,6 @@
 """Windows along one spatial axis."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 from jaxconv._spec.sizes import Shape, ceil_div
@@ -10,12 +9,6 @@ from jaxconv._spec.sizes import Shape, ceil_div
 def spans(kernel: Shape, dilation: Shape) -> Shape:
     """The length that a window covers along each axis."""
     return tuple((k - 1) * d + 1 for k, d in zip(kernel, dilation))
-
-
-def mirrored_padding(span: int, padding: Sequence[int]) -> tuple[int, int]:
-    """The padding of the output under which the reversed window visits each input position."""
-    low, high = padding
-    return span - 1 - low, span - 1 - high
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +61,12 @@ class Axis:
         return self.replace(high=self.footprint(windows or self.out) - self.length - self.low)
 
     def mirrored(self) -> "Axis":
-        """At stride 1, the windows over the output that reach each input position."""
-        low, high = mirrored_padding(self.span, (self.low, self.high))
-        return self.replace(size=self.out, low=low, high=high)
+        """The windows over the output that reach each input position, with the taps reversed.
 
-    def transposed(self) -> "Axis":
-        """`mirrored` at any stride, as the input gradient needs. Stride and holes change places."""
-        a = self.mirrored().replace(stride=self.inflation, inflation=self.stride)
-        return a.fitted(self.size)
+        They are those of the input gradient. Stride and holes change places.
+        """
+        a = self.replace(size=self.out, stride=self.inflation, inflation=self.stride)
+        return a.replace(low=self.span - 1 - self.low).fitted(self.size)
 
     def exchanged(self) -> "Axis":
         """The same reads with windows and taps exchanged, as the kernel gradient makes them."""

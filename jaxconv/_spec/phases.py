@@ -2,7 +2,7 @@
 
 Tap `t` of window `o` meets pixel `i` if `o * stride + t * dilation - low == i * inflation`. Windows
 that lie one `period` apart meet pixels with the same taps, and make up a phase. A strided input
-gradient has this form too, by `Axis.transposed`.
+gradient has this form too, by `Axis.mirrored`.
 """
 
 import dataclasses

@@ -126,7 +126,7 @@ class Problem:
         return self.replace(dtype=self.accumulator, final_dtype=self.final_dtype or self.dtype)
 
     def mirrored(self) -> Self:
-        """At stride 1, the same pass with `x` and `y` exchanged and the taps reversed."""
+        """The same pass with `x` and `y` exchanged and the taps reversed."""
         op = {Op.FORWARD: Op.INPUT_GRAD, Op.INPUT_GRAD: Op.FORWARD}.get(self.op, self.op)
         p = self.replace(op=op, geometry=self.geometry.mirrored(), kernel_form=USUAL)
         return p.replace(channels=self.features, features=self.channels)

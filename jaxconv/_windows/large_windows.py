@@ -66,10 +66,6 @@ def pixels(won: Array, g: Geometry) -> Array:
 
 def onto_windows(dy: Array, g: Geometry) -> Array:
     """The transpose of a sum over windows: the same sum over `dy`, spread out by the stride."""
-    gaps, axes = [(0, 0, 0)] * dy.ndim, []
-    for axis, a in enumerate(g.axes, 1):
-        length = (a.out - 1) * a.stride + 1
-        gaps[axis] = (0, 0, a.stride - 1)
-        axes.append(a.replace(size=length, stride=1, low=a.span - 1 - a.low).fitted(a.size))
-    zero = np.zeros((), dy.dtype)
-    return reduce_window(lax.pad(dy, zero, gaps), zero, lax.add, Geometry(tuple(axes)))
+    zero, gaps = np.zeros((), dy.dtype), [(0, 0, s - 1) for s in (1, *g.stride, 1)]
+    windows = g.mirrored().map(lambda a: a.replace(size=a.length, inflation=1))
+    return reduce_window(lax.pad(dy, zero, gaps), zero, lax.add, windows)

@@ -83,6 +83,22 @@ def test_conv_general_dilated(seed):
     )
 
 
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("algorithm", ["banded", "fft", "grouped", "planar", "polyphase"])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_named_lowering_on_an_input_with_holes(algorithm, seed):
+    """A lowering that lacks a pass gets its mirror image, in which stride and holes swap."""
+    rng, rank = np.random.default_rng(seed), [1, 2, 2, 4][seed % 4]
+    x, w = random(rng, (2, 4, *ints(rng, 4, 6, rank))), random(rng, (6, 2, *ints(rng, 1, 3, rank)))
+    holes = [1] * (rank - 1) + [3] if seed < 4 else ints(rng, 1, 3, rank)
+    window = draw_window(rng, rank) | {"padding": [ints(rng, 0, 4, 2) for _ in range(rank)]}
+    window |= {"lhs_dilation": holes, "feature_group_count": 2}
+    theirs = functools.partial(lax.conv_general_dilated, **window)
+    named = functools.partial(ours.conv_general_dilated, **window, algorithm=algorithm)
+    dy = random(rng, jax.eval_shape(theirs, x, w).shape)
+    assert_close(with_gradients(named)(x, w, dy), with_gradients(theirs)(x, w, dy))
+
+
 @pytest.mark.sample(5)
 @pytest.mark.parametrize("seed", range(10))
 def test_conv_transpose(seed):

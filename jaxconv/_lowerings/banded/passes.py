@@ -9,7 +9,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays import gemm, kernels
+from jaxconv._arrays import gemm
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import window_reader
 from jaxconv._arrays.loops import VECTOR, Index, materialize, positions, read, sum_terms, write
@@ -21,14 +21,14 @@ from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import PASSES, Op, Task
+from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import INDEX_LIMIT, is_symbolic, known
 
 _LARGEST_BAND = 2**22
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    runs = Runs.of(p)
+    runs = Runs(p)
     wide, taps = runs.wide, runs.taps()
     kernel = kernel.reshape(math.prod(p.geometry.kernel[:-1]), -1)
     band = kernel.at[:, taps].get(mode="fill", fill_value=0).reshape(-1, wide.features)
@@ -36,18 +36,14 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
 
     def step(block: Block, result: Array) -> Array:
         y = _product(_columns(x, wide, block), band, in_band, "mk", p).astype(p.dtype)
-        return _store(result, y.reshape(*block.size[:-1], -1, runs.task.features), block, runs)
+        return _store(result, y.reshape(*block.size[:-1], -1, p.features), block, runs)
 
-    return blocks.fold(step, jnp.zeros(runs.task.result_shape, p.dtype))
-
-
-def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    return forward(dy, kernels.mirrored(kernel, p), p, blocks)
+    return blocks.fold(step, jnp.zeros(p.result_shape, p.dtype))
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     """The gradient of the band, summed along its diagonals."""
-    runs, (*outer, out) = Runs.of(p), p.geometry.out
+    runs, (*outer, out) = Runs(p), p.geometry.out
     wide = runs.wide
     row = Axis(out, runs.width, runs.width).fitted(wide.geometry.out[-1])
     rows_of_dy = Geometry((*(Axis(n, 1) for n in outer), row))
@@ -132,9 +128,9 @@ def _store(result: Array, y: Array, block: Block, runs: Runs) -> Array:
 
 def _available(p: Task) -> bool:
     """It branches in every block, which suits only a CPU. Only the last axis may have holes."""
-    if p.op not in PASSES or not p.target.is_cpu or is_symbolic(p.batch):
+    if not p.target.is_cpu or is_symbolic(p.batch):
         return False
-    runs = Runs.of(p)
+    runs = Runs(p)
     reach = runs.axis.footprint(runs.width) + runs.axis.inflation, runs.wide.geometry.reach
     small = runs.wide.elements("kernel") <= _LARGEST_BAND and max(reach) < INDEX_LIMIT
     return small and not runs.wide.geometry.inflated
@@ -142,7 +138,7 @@ def _available(p: Task) -> bool:
 
 def _schedule(p: Task) -> Schedule:
     """A block is copied several times, so it gets half of the usual workspace."""
-    wide = Runs.of(p).wide
+    wide = Runs(p).wide
     schedule = column_schedule(wide.replace(workspace=p.workspace or p.target.workspace[0] // 2))
     examples, *windows = map(known, schedule.blocks.size)
     sizes = zip(wide.geometry.footprint(tuple(windows)), wide.geometry.axes)
@@ -152,7 +148,7 @@ def _schedule(p: Task) -> Schedule:
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:
-    wide = Runs.of(p).wide
+    wide = Runs(p).wide
     return gemm_counts(wide, schedule) | {
         "gather_row": wide.windows * math.prod(wide.geometry.kernel[:-1]),
         "padded_element": wide.known_batch * wide.geometry.reach * wide.channels,
@@ -167,7 +163,7 @@ def _worth_trying(p: Task) -> bool:
 
 
 LOWERING = Lowering(
-    {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
+    {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
     _counts,
     "adjacent windows of few channels make a wide GEMM",

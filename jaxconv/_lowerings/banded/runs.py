@@ -20,7 +20,7 @@ from jaxconv._arrays.loops import positions
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.phases import Phases
-from jaxconv._spec.problem import Op, Task
+from jaxconv._spec.problem import Task
 from jaxconv._spec.sizes import ceil_div
 
 
@@ -29,13 +29,6 @@ class Runs:
     """The runs and the band of a forward pass or a kernel gradient."""
 
     task: Task
-
-    @classmethod
-    def of(cls, p: Task) -> "Runs":
-        """An input gradient is a forward pass over the transposed windows."""
-        if p.op is not Op.INPUT_GRAD:
-            return cls(p)
-        return cls(p.mirrored().replace(geometry=p.geometry.map(Axis.transposed)))
 
     @property
     def axis(self) -> Axis:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry, each_of_axes
-from jaxconv._spec.problem import Op, Task
+from jaxconv._spec.problem import Task
 from jaxconv._spec.sizes import ceil_div
 
 
@@ -83,14 +83,10 @@ class Frames:
         return Geometry(tuple(f.outputs for f in self.axes))
 
 
-def _as_forward(a: Axis, op: Op) -> Axis:
-    """The input gradient is a forward pass over `dy` with the stride's holes, taps reversed."""
-    a = a.fitted().replace(stride=1) if a.out == 1 else a
-    a = a.replace(dilation=1) if a.kernel == 1 else a
-    return a.transposed() if op is Op.INPUT_GRAD else a
-
-
 def _framings(a: Axis) -> Iterator[Framing]:
+    a = a.fitted().replace(stride=1) if a.out == 1 else a
+    a = a.replace(inflation=1) if a.size == 1 else a
+    a = a.replace(dilation=1) if a.kernel == 1 else a
     if a.kernel == 1:
         yield Framing.of(a, a.out)
         return
@@ -114,5 +110,4 @@ def cheapest_frames(p: Task) -> Frames:
         price += 1 + (f.points > 2**18)
         return f.points * (transforms * price + frames * filters / 8)
 
-    axes = (_framings(_as_forward(a, p.op)) for a in p.geometry.axes)
-    return min(map(Frames, itertools.product(*axes)), key=cost)
+    return min(map(Frames, itertools.product(*map(_framings, p.geometry.axes))), key=cost)

@@ -1,4 +1,4 @@
-"""The three passes by the FFT, whose time hardly grows with the number of taps.
+"""The passes by the FFT, whose time hardly grows with the number of taps.
 
 The input is cut into overlapping frames, each of which gives one tile of the result. Let `F` be the
 Fourier transform of a frame, and `F*(a) = conj(F(conj(a)))` the transform of `a` reversed. Then
@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays import kernels
+from jaxconv._arrays import cells
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import gather_windows
-from jaxconv._arrays.loops import interleave, materialize, read, sum_terms, write
+from jaxconv._arrays.loops import materialize, read, sum_terms
 from jaxconv._arrays.schedule import Counts, Schedule, fit, positions_in, workspace
 from jaxconv._arrays.workarounds import fft_gathers_batch
 from jaxconv._lowerings.fft.frames import Frames, cheapest_frames
@@ -30,25 +30,18 @@ _FEW = 4  # Up to this many terms, a fused sum is faster than one small GEMM for
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     """y = F^-1(F(frames(x)) @ F*(W))"""
-    f, rank, features = cheapest_frames(p), p.geometry.rank, kernel.shape[-1]
+    f = cheapest_frames(p)
     planes = jnp.moveaxis(kernel, (-2, -1), (0, 1)).astype(p.accumulator)
     weights = _reversed_spectra(_spread(planes, f, [a.axis.dilation for a in f.axes]), f)
-    weights = weights.reshape(len(weights), p.groups, features // p.groups, -1).swapaxes(0, 1)
+    weights = weights.reshape(len(weights), p.groups, p.group_features, -1).swapaxes(0, 1)
     times_weights = _multiplier(weights)
 
-    def compute(block: Block) -> Array:
+    def tiles(block: Block) -> Array:
         spectra = times_weights(_input_spectra(x, f, block, p))
-        tiles = _every(_inverse(spectra, f, p), f.tile, [a.axis.stride for a in f.axes])
-        tiles = tiles.reshape(*block.size, features, *f.tile)
-        order = interleave(range(rank + 1), range(rank + 2, 2 * rank + 2))
-        return tiles.transpose(*order, rank + 1).astype(p.dtype)
+        found = _every(_inverse(spectra, f, p), f.tile, [a.axis.stride for a in f.axes])
+        return jnp.moveaxis(found.reshape(-1, p.features, *f.tile), 1, -1)
 
-    return _join(compute, blocks, f, features, p)
-
-
-def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    """dx = F^-1(F(frames(dy with holes)) @ F*(W reversed).T)"""
-    return forward(dy, kernels.mirrored(kernel, p), p, blocks)
+    return cells.col2im(tiles, blocks, p.replace(geometry=f.outputs, channels=p.features))
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
@@ -102,13 +95,9 @@ def _transformed(f: Frames) -> Shape:
 
 
 def _spectra(frames: Array, f: Frames) -> Array:
-    """`F` of all but the first two axes. XLA transforms at most three at once."""
+    """`F` of all but the first two axes."""
     a = frames.reshape(*frames.shape[:2], *_transformed(f))
-    axes = range(2, a.ndim)
-    a = (jnp.fft.fftn if jnp.iscomplexobj(a) else jnp.fft.rfftn)(a, axes=axes[-3:])
-    for axis in axes[:-3]:
-        a = jnp.fft.fft(a, axis=axis)
-    return a
+    return (jnp.fft.fftn if jnp.iscomplexobj(a) else jnp.fft.rfftn)(a, axes=range(2, a.ndim))
 
 
 def _reversed_spectra(frames: Array, f: Frames) -> Array:
@@ -120,10 +109,7 @@ def _inverse(spectra: Array, f: Frames, p: Task) -> Array:
     *lengths, last = _transformed(f)
     real = dtypes.kind(p.accumulator) != dtypes.COMPLEX
     a = spectra.reshape(-1, *lengths, last // 2 + 1 if real else last)
-    axes = range(1, a.ndim)
-    for axis in axes[:-3]:
-        a = jnp.fft.ifft(a, axis=axis)
-    a = (jnp.fft.irfftn if real else jnp.fft.ifftn)(a, (*lengths, last)[-3:], axes[-3:])
+    a = (jnp.fft.irfftn if real else jnp.fft.ifftn)(a, (*lengths, last), range(1, a.ndim))
     return a.reshape(-1, *f.lengths)
 
 
@@ -142,22 +128,6 @@ def _multiplier(right: Array) -> Callable[[Array], Array]:
     return lambda left: jnp.einsum("mgkf,gfkn->mgnf", left, right, precision="highest")
 
 
-def _join(
-    tiles: Callable[[Block], Array], blocks: Blocks, f: Frames, features: int, p: Task
-) -> Array:
-    """The result from its tiles, of which the last on each axis may stick out."""
-
-    def extent(size: Shape) -> Shape:
-        return (size[0], *(n * tile for n, tile in zip(size[1:], f.tile)))
-
-    def add(block: Block, result: Array) -> Array:
-        box = tiles(block).reshape(*extent(block.size), features)
-        return write(result, extent(tuple(block.start)), box)
-
-    result = blocks.fold(add, jnp.zeros((*extent(blocks.grid), features), p.dtype))
-    return result[:, *(slice(a.axis.out) for a in f.axes)]
-
-
 def _schedule(p: Task) -> Schedule:
     f, size = cheapest_frames(p), p.accumulator.itemsize
     frame, filters = f.points * size, p.group_channels * p.features
@@ -168,9 +138,9 @@ def _schedule(p: Task) -> Schedule:
     copies = 3 * frame * filters + 2 * max(fitted.workspace - cap, 0)
     if p.op is not Op.KERNEL_GRAD and any(a.axis.out % a.tile for a in f.axes):
         copies += p.nbytes(p.result_role)
-    sizes = (positions_in(fitted.blocks), p.group_channels, p.group_features)
-    order = {Op.FORWARD: (0, 1, 2), Op.INPUT_GRAD: (0, 2, 1), Op.KERNEL_GRAD: (1, 0, 2)}[p.op]
-    gemm = (p.groups * f.points, *(sizes[i] for i in order))
+    rows, depth = positions_in(fitted.blocks), p.group_channels
+    sizes = (depth, rows) if p.op is Op.KERNEL_GRAD else (rows, depth)
+    gemm = (p.groups * f.points, *sizes, p.group_features)
     return fitted.replace(gemm=gemm, copies=copies)
 
 
@@ -200,12 +170,13 @@ def _obstacle(p: Problem) -> str | None:
 
 
 LOWERING = Lowering(
-    {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
+    {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
     _counts,
     "its time hardly grows with the number of taps",
     _worth_trying,
     _obstacle,
+    available=lambda p: p.op is Op.FORWARD or not p.geometry.inflated,
     exact=False,
     slices_channels=True,
 )

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxconv._arrays import kernels, onednn
-from jaxconv._arrays.schedule import Counts
+from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.onednn import eight_bits
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
@@ -46,7 +46,7 @@ def _result_type(p: Task) -> np.dtype:
     return BFLOAT16 if p.dtype == multiplied_type(p) == BFLOAT16 else p.accumulator
 
 
-def convolve(x: Array, kernel: Array, p: Task) -> Array:
+def compute(x: Array, kernel: Array, p: Task, _: object = None) -> Array:
     g, form = p.geometry, p.kernel_form
     if takes_bytes(p):
         return eight_bits.convolve(x, kernels.converted(kernel, g.rank, form), g)
@@ -56,15 +56,16 @@ def convolve(x: Array, kernel: Array, p: Task) -> Array:
     )
 
 
-def copies(p: Task) -> int:
-    """The bytes that `convolve` holds, with those that oneDNN allocates unseen."""
+def schedule(p: Task) -> Schedule:
+    """Its copies include those that oneDNN allocates unseen."""
     g, size = p.geometry, multiplied_type(p).itemsize
     kernel = g.taps * p.group_channels * _padded_features(p) * size + p.elements("kernel") * size
     if takes_bytes(p):
-        return kernel + p.known_batch * g.reach * p.channels + 2 * 4 * p.elements("y")
-    converted = p.operand_dtype != multiplied_type(p)
-    image = p.known_batch * _copied_pixels(p, converted) * p.channels * size
-    return kernel + image + (p.dtype != _result_type(p)) * 4 * p.elements("y")
+        image, widened = p.known_batch * g.reach * p.channels, 2
+    else:
+        pixels = _copied_pixels(p, converted=p.operand_dtype != multiplied_type(p))
+        image, widened = p.known_batch * pixels * p.channels * size, p.dtype != _result_type(p)
+    return Schedule.at_once(p, kernel + image + widened * 4 * p.elements("y"))
 
 
 def _copied_pixels(p: Task, converted: bool) -> int:
@@ -97,7 +98,7 @@ def _cut_share(a: Axis) -> float:
     return 1 - max(whole, 0) / a.out
 
 
-def counts(p: Task) -> Counts:
+def counts(p: Task, _: Schedule) -> Counts:
     g = p.geometry.map(onednn.accepted)
     small_groups = p.groups > 1 and max(p.group_channels, p.group_features) < LANES
     name = "channelwise" if is_depthwise(p) else "small_group" if small_groups else "dense"

@@ -35,7 +35,7 @@ class _Run(NamedTuple):
     taps: list[list[int]]  # For each phase, the taps of the kernel in the order of `windows`.
 
 
-def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+def compute(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     g, runs, counts = p.geometry, _runs_per_axis(p), _pixels_per_phase(p)
 
     def joined(*box: _Run) -> Array:
@@ -46,7 +46,7 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         shape = (p.batch, *counts, *(len(run.taps) for run in box), p.channels)
         if not (call := _call(box, p)):
             return jnp.zeros(shape, p.dtype)
-        part = forward.convolve(dy, _weights(kernel, box, p), call)
+        part = forward.compute(dy, _weights(kernel, box, p), call)
         return part.astype(p.dtype).reshape(shape)
 
     order = interleave(range(g.rank + 1), range(g.rank + 1, 2 * g.rank + 1))
@@ -68,7 +68,7 @@ def _runs_per_axis(p: Task) -> list[list[_Run]]:
 
 
 def _runs(a: Axis, groups: int) -> list[_Run]:
-    phases, runs = Phases(a.transposed()), list[_Run]()
+    phases, runs = Phases(a.mirrored()), list[_Run]()
     for phase in range(min(a.stride, a.size)):
         taps, windows = [a.kernel - 1 - tap for tap in phases.taps(phase)], None
         if taps:
@@ -114,12 +114,9 @@ def _weights(kernel: Array, box: tuple[_Run, ...], p: Task) -> Array:
     index = g.taps - 1 - index if form.flipped else index
     rows = take_rows(as_bits(kernel).reshape(g.taps, -1), jnp.asarray(index))
     rows = from_bits(rows, kernel.dtype).reshape(*index.shape[: g.rank], -1, *kernel.shape[-2:])
-    # The phases join the channels.
-    return (
-        lax.collapse(rows.swapaxes(-3, -2), -2)
-        if form.order == "KOC"
-        else lax.collapse(rows, -3, -1)
-    )
+    if form.order == "KOC":  # In either order, the phases join the channels.
+        return lax.collapse(rows.swapaxes(-3, -2), -2)
+    return lax.collapse(rows, -3, -1)
 
 
 def _moves(p: Task) -> int:
@@ -130,16 +127,15 @@ def _moves(p: Task) -> int:
 
 def schedule(p: Task) -> Schedule:
     covered = p.known_batch * math.prod(_covered(p)) * p.channels * p.dtype.itemsize
-    held = sum(map(forward.copies, calls(p)))
+    held = sum(forward.schedule(call).copies for call in calls(p))
     return Schedule.at_once(p, held + p.nbytes("kernel") + _moves(p) * covered)
 
 
-def counts(p: Task) -> Counts:
-    total: Counts = collections.defaultdict(float)
+def counts(p: Task, schedule: Schedule) -> Counts:
+    total = collections.Counter[str]()
     for call in calls(p):
-        for name, count in forward.counts(call).items():
-            total[name] += count
-    return total | {
+        total.update(forward.counts(call, schedule))
+    return dict(total) | {
         "mirrored_weight" if p.groups > 1 else "onednn_reversed_weight": p.elements("kernel"),
         "onednn_moved_element": _moves(p) * p.elements("x"),
     }

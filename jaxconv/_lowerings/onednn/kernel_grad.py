@@ -36,7 +36,7 @@ from jaxconv._spec.problem import Task
 from jaxconv._spec.sizes import Shape, ceil_div
 
 
-def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
+def compute(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     if _is_one_product(p):
         return onednn.matmul(x.reshape(-1, p.channels), dy.reshape(-1, p.features), transposed=True)
     s = _slab(p)

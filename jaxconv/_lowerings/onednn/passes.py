@@ -1,39 +1,22 @@
 """oneDNN's convolution: an im2col and a GEMM that never stores its columns, near the CPU's peak."""
 
-from jax import Array
-
 from jaxconv._arrays import onednn
-from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.onednn import eight_bits, forward, input_grad, kernel_grad
 from jaxconv._spec import dtypes
-from jaxconv._spec.problem import PASSES, Op, Task
+from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import is_symbolic
 
 # An input gradient is planned phase by phase, and each of its parts is a call to compile.
 _LONGEST_STRIDE, _MOST_PARTS = 4096, 64
 
-
-def _forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
-    return forward.convolve(x, kernel, p)
-
-
-def _schedule(p: Task) -> Schedule:
-    if p.op is Op.KERNEL_GRAD:
-        return kernel_grad.schedule(p)
-    return Schedule.at_once(p, forward.copies(p)) if p.op is Op.FORWARD else input_grad.schedule(p)
-
-
-def _counts(p: Task, schedule: Schedule) -> Counts:
-    if p.op is Op.KERNEL_GRAD:
-        return kernel_grad.counts(p, schedule)
-    return forward.counts(p) if p.op is Op.FORWARD else input_grad.counts(p)
+# Each module has the functions `compute`, `schedule` and `counts`.
+_PASSES = {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad}
 
 
 def _available(p: Task) -> bool:
     g = p.geometry
-    if p.op not in PASSES or g.inflated or not 0 < g.rank <= 3 or is_symbolic(p.batch):
+    if g.inflated or not 0 < g.rank <= 3 or is_symbolic(p.batch):
         return False
     if forward.takes_bytes(p):
         summed = g.taps * (p.channels if p.op is Op.FORWARD else p.features)
@@ -78,13 +61,9 @@ def _worth_trying(p: Task) -> bool:
 
 
 LOWERING = Lowering(
-    {
-        Op.FORWARD: _forward,
-        Op.INPUT_GRAD: input_grad.input_grad,
-        Op.KERNEL_GRAD: kernel_grad.kernel_grad,
-    },
-    _schedule,
-    _counts,
+    {op: module.compute for op, module in _PASSES.items()},
+    lambda p: _PASSES[p.op].schedule(p),
+    lambda p, schedule: _PASSES[p.op].counts(p, schedule),
     "oneDNN should be the fastest",
     _worth_trying,
     available=_available,

@@ -8,7 +8,6 @@ are tiled; the taps of any others join the channels, as in im2col.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,30 +22,27 @@ from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Op, Problem, Task
 from jaxconv._spec.sizes import ceil_div, known
 
-# One GEMM for each point: `a @ b`, or `a.mT @ b` in the kernel gradient.
-Multiply = Callable[[Array, Array, Task], Array]
 
-
-def forward(multiply: Multiply, x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
+def forward(x: Array, kernel: Array, p: Task, blocks: Blocks, by_onednn: bool = False) -> Array:
     """y = A.T @ ((B @ tiles(x)) @ (G @ W))"""
     t = cheapest_tiling(p)
     weights = jnp.moveaxis(kernel, t.axes, range(len(t.axes))).reshape(t.taps, -1, p.features)
     weights = transform(t.matrices.kernel, weights, p)
 
     def compute(block: Block) -> Array:
-        points = multiply(t.input_points(x, block), weights, p)
+        points = _multiply(t.input_points(x, block), weights, p, by_onednn)
         return t.assemble(transform(t.matrices.output.T, points, p), block)
 
     return blocks.map(compute, (p.features,), p.dtype)
 
 
-def kernel_grad(multiply: Multiply, x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
+def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks, by_onednn: bool = False) -> Array:
     """dW = G.T @ ((B @ tiles(x)).T @ (A @ tiles(dy)))"""
     t = cheapest_tiling(p)
 
     def part(block: Block) -> Array:
         points = transform(t.matrices.output, t.output_tiles(dy, block), p)
-        return multiply(t.input_points(x, block), points, p)
+        return _multiply(t.input_points(x, block), points, p, by_onednn)
 
     total = blocks.sum(part, (t.points, t.depth, p.features), p.accumulator)
     sizes = [p.geometry.kernel[axis] for axis in (*t.axes, *t.other_axes)]
@@ -54,19 +50,13 @@ def kernel_grad(multiply: Multiply, x: Array, dy: Array, p: Task, blocks: Blocks
     return jnp.moveaxis(grad, range(len(t.axes)), t.axes)
 
 
-def _by_xla(a: Array, b: Array, p: Task) -> Array:
-    """The last transform magnifies errors, so an accelerator must not round to TF32 or bfloat16."""
+def _multiply(a: Array, b: Array, p: Task, by_onednn: bool) -> Array:
+    """One GEMM for each point: `a @ b`, or `a.mT @ b` in the kernel gradient."""
+    if by_onednn:
+        return onednn.matmul(a, b, transposed=p.op is Op.KERNEL_GRAD)
+    # The last transform magnifies errors, so an accelerator must not round to TF32 or bfloat16.
     spec = "pmk,pmo->pko" if p.op is Op.KERNEL_GRAD else "pmk,pko->pmo"
     return gemm.einsum(spec, a, b, p.replace(precision=lax.Precision.HIGHEST))
-
-
-def _by_onednn(a: Array, b: Array, p: Task) -> Array:
-    return onednn.matmul(a, b, transposed=p.op is Op.KERNEL_GRAD)
-
-
-def _passes(multiply: Multiply) -> dict[Op, Callable[..., Array]]:
-    passes: dict[Op, Callable[..., Array]] = {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad}
-    return {op: functools.partial(compute, multiply) for op, compute in passes.items()}
 
 
 def _schedule(p: Task) -> Schedule:
@@ -132,7 +122,7 @@ def _obstacle(p: Problem) -> str | None:
 
 
 LOWERING = Lowering(
-    _passes(_by_xla),
+    {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
     _counts,
     "it saves more products than its transforms cost",
@@ -143,7 +133,7 @@ LOWERING = Lowering(
 
 BY_ONEDNN = dataclasses.replace(
     LOWERING,
-    computes=_passes(_by_onednn),
+    computes={op: functools.partial(f, by_onednn=True) for op, f in LOWERING.computes.items()},
     counts=_onednn_counts,
     available=lambda p: not p.geometry.inflated and p.accumulator == dtypes.FLOAT32,
     onednn_call=lambda p: "matmul",

@@ -19,7 +19,6 @@ from jaxconv._arrays.workarounds import apart_from_convolution
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.xla import on_cpu
 from jaxconv._spec import dtypes
-from jaxconv._spec.axis import mirrored_padding
 from jaxconv._spec.geometry import channels_last_numbers
 from jaxconv._spec.kernel_form import KernelForm
 from jaxconv._spec.problem import ROLES, Op, Task
@@ -46,7 +45,7 @@ def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
         numbers = numbers._replace(rhs_spec=_exchanged(numbers.rhs_spec))
     dy, kernel = _shielded(dy, kernel, p)
     kernel = kernels.mirrored(kernel, p) if p.target.is_cpu else kernel
-    padding = list(map(mirrored_padding, g.span, padding))
+    padding = [(span - 1 - low, span - 1 - high) for span, (low, high) in zip(g.span, padding)]
     window = (g.inflation, padding, _stride(p), g.dilation, numbers)
     return crop(_convolve(dy, kernel, window, p, feature_group_count=p.groups), before)
 

@@ -113,7 +113,7 @@ def _as_input_grad(
         by_group = kernel.reshape(*kernel.shape[:-1], compute.groups, -1)
         array, form = lax.collapse(by_group.swapaxes(-1, -3), -2), USUAL
     form, channels = form._replace(flipped=not stored[1].flipped), (kernel.shape[-1], x.shape[-1])
-    return _run(Op.INPUT_GRAD, g.map(Axis.transposed), channels, compute, x, array, form)
+    return _run(Op.INPUT_GRAD, g.mirrored(), channels, compute, x, array, form)
 
 
 def _as_kernel_grad(x: Array, dy: Array, g: Geometry, compute: Compute) -> Array:
@@ -123,7 +123,7 @@ def _as_kernel_grad(x: Array, dy: Array, g: Geometry, compute: Compute) -> Array
     """
     layer = g.map(Axis.exchanged)
     if g.inflated:
-        x, dy, layer = dy, x, layer.map(Axis.transposed)
+        x, dy, layer = dy, x, layer.mirrored()
     grad = _run(Op.KERNEL_GRAD, layer, (x.shape[-1], dy.shape[-1]), compute, x, dy)
     if g.inflated:
         return jnp.moveaxis(jnp.flip(grad, range(g.rank)), -1, 0)
