@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from jaxconv._ops.names import Values
 from jaxconv._ops.options import each_axis
 from jaxconv.compat._ndimage import filters, gaussian
-from jaxconv.compat._ndimage.arguments import by_axis, filtered_axes, is_traced, like_scipy, numbers
+from jaxconv.compat._ndimage.arguments import by_axis, filtered_axes, like_scipy, numbers
 
 __all__ = [
     "convolve",
@@ -54,8 +54,8 @@ def correlate(
     Array([[23, 31, 12],
            [56, 64, 45]], dtype=int32)
     """
-    stage = filters.weighing(numbers(weights).conj(), axes, mode, cval, origin)
-    return filters.in_turn(input, [stage], output)
+    weights = numbers(weights).conj()
+    return filters.weighed(input, weights, axes, output, mode, cval, origin, is_line=False)
 
 
 @like_scipy
@@ -70,8 +70,7 @@ def convolve(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.convolve`: `correlate` with the weights reversed, and not conjugated."""
-    stage = filters.weighing(weights, axes, mode, cval, origin, flips=True)
-    return filters.in_turn(input, [stage], output)
+    return filters.weighed(input, weights, axes, output, mode, cval, origin, True, is_line=False)
 
 
 @like_scipy
@@ -85,8 +84,7 @@ def correlate1d(
     origin: int = 0,
 ) -> Array:
     """`scipy.ndimage.correlate1d`. As in SciPy, it multiplies by weights of zero too."""
-    stage = filters.along_line(numbers(weights).conj(), axis, mode, cval, origin)
-    return filters.in_turn(input, [stage], output)
+    return filters.weighed(input, numbers(weights).conj(), axis, output, mode, cval, origin)
 
 
 @like_scipy
@@ -100,8 +98,7 @@ def convolve1d(
     origin: int = 0,
 ) -> Array:
     """`scipy.ndimage.convolve1d`."""
-    stage = filters.along_line(weights, axis, mode, cval, origin, flips=True)
-    return filters.in_turn(input, [stage], output)
+    return filters.weighed(input, weights, axis, output, mode, cval, origin, flips=True)
 
 
 @like_scipy
@@ -119,7 +116,7 @@ def gaussian_filter1d(
 ) -> Array:
     """`scipy.ndimage.gaussian_filter1d`. A traced `sigma` needs a `radius`."""
     weights = gaussian.weights(sigma, order, truncate, radius)
-    return filters.in_turn(input, [filters.along_line(weights, axis, mode, cval)], output)
+    return filters.weighed(input, weights, axis, output, mode, cval)
 
 
 @like_scipy
@@ -144,13 +141,11 @@ def gaussian_filter(
     >>> print(f"{peak(1.0):.3f} {jax.grad(peak)(1.0):.3f}")
     0.159 -0.318
     """
+    y: Any = input
     options = {"sigma": sigma, "order": order, "radius": radius, "mode": mode}
-    stages = [
-        gaussian.stage(width, (derivative, truncate, reach), axis, name, cval)
-        for axis, width, derivative, reach, name in by_axis(filtered_axes(axes, input), **options)
-        if is_traced(width) or numbers(width) > gaussian.NO_WIDTH
-    ]
-    return filters.in_turn(input, stages, output)
+    for axis, width, derivative, reach, name in by_axis(input, axes, **options):
+        y = gaussian.smoothed(y, width, (derivative, truncate, reach), axis, output, name, cval)
+    return y
 
 
 @like_scipy
@@ -162,10 +157,11 @@ def sobel(
     cval: ArrayLike = 0.0,
 ) -> Array:
     """`scipy.ndimage.sobel`: a difference along `axis`, smoothed along every other axis."""
-    modes = dict(by_axis(filtered_axes(None, input), mode=mode))
-    lines = [([-1, 0, 1], axis, modes.pop(axis % len(modes)))]
-    lines += [([1, 2, 1], *pair) for pair in modes.items()]
-    return filters.in_turn(input, [filters.along_line(*line, cval) for line in lines], output)
+    modes = dict(by_axis(input, None, mode=mode))
+    y = filters.weighed(input, [-1, 0, 1], axis, output, modes.pop(axis % len(modes)), cval)
+    for other, name in modes.items():
+        y = filters.weighed(y, [1, 2, 1], other, output, name, cval)
+    return y
 
 
 @like_scipy
@@ -178,9 +174,9 @@ def laplace(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.laplace`: the sum of the second differences along each axis."""
-    pairs = by_axis(filtered_axes(axes, input), mode=mode)
-    stages = [[filters.along_line([1, -2, 1], axis, name, cval)] for axis, name in pairs] or [[]]
-    return functools.reduce(jnp.add, (filters.in_turn(input, each, output) for each in stages))
+    pairs = by_axis(input, axes, mode=mode)
+    terms = [filters.weighed(input, [1, -2, 1], i, output, name, cval) for i, name in pairs]
+    return functools.reduce(jnp.add, [a.astype(output) for a in terms] or [jnp.asarray(input)])
 
 
 @like_scipy
@@ -199,7 +195,7 @@ def uniform_filter(
     A NaN stays in the windows that cover it. SciPy's running sum carries it to the end of the line.
     """
     mean = functools.partial(filters.mean, cval)
-    return filters.in_turn(input, filters.over_box(mean, input, size, mode, origin, axes), output)
+    return filters.over_box(mean, input, size, output, mode, origin, axes)
 
 
 @like_scipy
@@ -215,8 +211,7 @@ def maximum_filter(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.maximum_filter`. A NaN always wins, and one pixel gets the gradient."""
-    stages = filters.extremes(True, input, size, footprint, mode, cval, origin, axes)
-    return filters.in_turn(input, stages, output)
+    return filters.extreme(True, input, size, footprint, cval, output, mode, origin, axes)
 
 
 @like_scipy
@@ -232,8 +227,7 @@ def minimum_filter(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.minimum_filter`. A NaN always wins, and one pixel gets the gradient."""
-    stages = filters.extremes(False, input, size, footprint, mode, cval, origin, axes)
-    return filters.in_turn(input, stages, output)
+    return filters.extreme(False, input, size, footprint, cval, output, mode, origin, axes)
 
 
 @like_scipy
@@ -260,5 +254,4 @@ def median_filter(
     if footprint is None:
         footprint = np.ones(each_axis("size", size, len(filtered_axes(axes, input))))
     chosen = numbers(footprint) != 0
-    stage = filters.ranking(chosen.sum() // 2, chosen, mode, cval, origin, axes)
-    return filters.in_turn(input, [stage], output)
+    return filters.ranked(chosen.sum() // 2, input, chosen, cval, output, mode, origin, axes)

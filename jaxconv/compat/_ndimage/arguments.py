@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxconv._ops.arguments import fill_for
+from jaxconv._ops.filters.integers import stored
 from jaxconv._ops.operands import converted
 from jaxconv._ops.options import each_axis
 from jaxconv._ops.scan import MOST_TAPS
@@ -46,10 +47,16 @@ def like_scipy(f: Callable[Arguments, Array]) -> Callable[Arguments, Any]:
         empty = np.empty((0,) * x.ndim, dtypes.widened(x.dtype))
         found = original("ndimage", f.__name__)(empty, **stand_ins).dtype
         output = found if found.kind == "c" else wanted  # Complex weights make it complex.
-        given["output"] = dtypes.canonical(output)
-        return f(x, **given)  # type: ignore[call-arg, arg-type]
+        given["output"] = output = dtypes.canonical(output)
+        y = f(x.astype(working(x.dtype)), **given)  # type: ignore[call-arg, arg-type]
+        return stored(y, output)
 
     return drop_in("ndimage")(checked)
+
+
+def working(dtype: np.dtype) -> np.dtype:
+    """The type that stands for `dtype` between the steps of a filter."""
+    return np.dtype(np.uint8) if dtype == np.bool_ else dtype
 
 
 def _named_dtype(value: Any) -> np.dtype:
@@ -122,8 +129,9 @@ def filtered_axes(axes: Any, x: Any) -> list[int]:
     return [int(axis) % x.ndim for axis in listed]
 
 
-def by_axis(axes: Sequence[int], **options: Any) -> Any:
-    """Each axis, with its entry of each option. An option may also be one value for all."""
+def by_axis(x: Any, axes: Any, **options: Any) -> Any:
+    """Each filtered axis, with its entry of each option. An option may also be one for all."""
+    axes = filtered_axes(axes, x)
     return zip(axes, *(each_axis(name, value, len(axes)) for name, value in options.items()))
 
 
@@ -136,7 +144,7 @@ def windows(x: Array, axes: Any, kernel: Shape, origin: Any, mode: Any) -> Geome
     axes, result = filtered_axes(axes, x), [Axis(known(n), 1) for n in x.shape]
     sides = dict(zip(sorted(axes), kernel))
     ordered = sorted(axes) if len(axes) == x.ndim else axes
-    for axis, shift, name in by_axis(ordered, origin=origin, mode=mode):
+    for axis, shift, name in by_axis(x, ordered, origin=origin, mode=mode):
         low, side = sides[axis] // 2 + int(shift), sides[axis]
         result[axis] = Axis(x.shape[axis], side, 1, 1, low, side - 1 - low, _MODES[name])
     return Geometry(tuple(result))

@@ -1,7 +1,8 @@
-"""From the checked options of a filter to its stages, each a sum or a rank over windows."""
+"""From the checked options of a filter to sums and ranks over windows.
 
-import functools
-from collections.abc import Callable, Sequence
+As in SciPy, each step stores its result as `output`, and bools are bytes until the filter ends.
+"""
+
 from typing import Any
 
 import jax
@@ -13,56 +14,34 @@ from jaxconv._ops.filters import integers, linear, ranks
 from jaxconv._ops.filters.integers import stored
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
-from jaxconv.compat._ndimage.arguments import (
-    by_axis,
-    fill,
-    filtered_axes,
-    is_traced,
-    numbers,
-    windows,
-)
-
-Stage = Callable[[Array, np.dtype], Array]  # It filters an array, and returns that dtype.
+from jaxconv.compat._ndimage.arguments import by_axis, fill, is_traced, numbers, windows, working
 
 
-def in_turn(x: Any, stages: Sequence[Stage], output: np.dtype) -> Array:
-    """As in SciPy, each stage stores its result as `output`, and bools are bytes until the end."""
-    if not stages:
-        return stored(x, output)
-    given, dtype = (np.dtype(np.uint8) if d == np.bool_ else d for d in (x.dtype, output))
-    return functools.reduce(lambda y, f: f(y, dtype), stages, x.astype(given)).astype(output)
-
-
-def weighing(
+def weighed(
+    x: Any,
     weights: Any,
     axes: Any,
+    output: np.dtype,
     mode: str,
     cval: Any,
     origin: Any = 0,
     flips: bool = False,
-    is_line: bool = False,
-) -> Stage:
+    is_line: bool = True,
+) -> Array:
     """A correlation. `flips` makes it a convolution, and `is_line` one of SciPy's 1-D functions."""
-    weights = numbers(weights)
-
-    def stage(x: Array, dtype: np.dtype) -> Array:
-        if not (jnp.iscomplexobj(x) or jnp.iscomplexobj(weights)):
-            _require_real(dtype)
-        g, flat = windows(x, axes, weights.shape, origin, mode), weights.ravel()
-        if flips:
-            flat, g = flat[::-1], g.map(lambda a: a.replace(low=a.high, high=a.low))
-        concrete, taps = isinstance(flat, np.ndarray), None
-        if concrete and not is_line and not (kept := abs(flat) > np.finfo(float).eps).all():
-            taps = tuple(np.flatnonzero(kept).tolist())  # SciPy skips zeros, but not on a line.
-        if dtypes.kind(dtype) < dtypes.FLOAT:
-            return integers.weighted_sum(x, flat, g, dtype, cval, taps, concrete and is_line)
-        x = x.astype(dtypes.promoted(x.dtype, dtype))
-        return linear.weighted_sum(x, flat, g, fill(cval, x, g), taps).astype(dtype)
-
-    return stage
-
-
-along_line = functools.partial(weighing, is_line=True)
+    weights, dtype = numbers(weights), working(output)
+    if not (jnp.iscomplexobj(x) or jnp.iscomplexobj(weights)):
+        _require_real(dtype)
+    g, flat = windows(x, axes, weights.shape, origin, mode), weights.ravel()
+    if flips:
+        flat, g = flat[::-1], g.map(lambda a: a.replace(low=a.high, high=a.low))
+    concrete, taps = isinstance(flat, np.ndarray), None
+    if concrete and not is_line and not (kept := abs(flat) > np.finfo(float).eps).all():
+        taps = tuple(np.flatnonzero(kept).tolist())  # SciPy skips zeros, but not on a line.
+    if dtypes.kind(dtype) < dtypes.FLOAT:
+        return integers.weighted_sum(x, flat, g, dtype, cval, taps, concrete and is_line)
+    x = x.astype(dtypes.promoted(x.dtype, dtype))
+    return linear.weighted_sum(x, flat, g, fill(cval, x, g), taps).astype(dtype)
 
 
 def mean(cval: Any, x: Array, g: Geometry, dtype: np.dtype) -> Array:
@@ -72,47 +51,39 @@ def mean(cval: Any, x: Array, g: Geometry, dtype: np.dtype) -> Array:
     return linear.mean(x, g, fill(cval, x, g)).astype(dtype)
 
 
-def over_box(f: Any, x: Any, size: Any, mode: Any, origin: Any, axes: Any) -> list[Stage]:
-    """A stage `f(x, windows, dtype)` for each axis on which the box is wider than one pixel."""
-
-    def stage(g: Geometry) -> Stage:
-        return lambda x, dtype: f(x, g, dtype)
-
-    options = by_axis(filtered_axes(axes, x), size=size, origin=origin, mode=mode)
-    return [stage(windows(x, axis, (int(n),), *rest)) for axis, n, *rest in options if n > 1]
+def over_box(f: Any, x: Any, size: Any, output: Any, mode: Any, origin: Any, axes: Any) -> Array:
+    """`f(x, windows, dtype)` along each axis on which the box is wider than one pixel."""
+    for axis, n, *rest in by_axis(x, axes, size=size, origin=origin, mode=mode):
+        x = f(x, windows(x, axis, (int(n),), *rest), working(output)) if n > 1 else x
+    return x
 
 
-def extremes(
-    largest: bool, x: Any, size: Any, footprint: Any, mode: Any, cval: Any, origin: Any, axes: Any
-) -> list[Stage]:
+def extreme(largest: bool, x: Any, size: Any, footprint: Any, cval: Any, *options: Any) -> Array:
+    """`options` are `output`, `mode`, `origin` and `axes`."""
+
     def fill_in(dtype: np.dtype) -> Any:
         """A value that never wins need not fit the type."""
         if dtypes.kind(dtype) > dtypes.INTEGER or is_traced(cval):
             return cval
-        info = jnp.iinfo(np.uint8 if dtype == np.bool_ else dtype)
-        value = np.asarray(jax.device_get(cval)).item()
+        value, info = np.asarray(jax.device_get(cval)).item(), jnp.iinfo(dtype)
         return max(value, info.min) if largest else min(value, info.max)
 
     if footprint is not None and not (footprint := numbers(footprint) != 0).all():
-        rank = largest * (footprint.sum() - 1)
-        return [ranking(rank, footprint, mode, fill_in(x.dtype), origin, axes)]
+        return ranked(largest * (footprint.sum() - 1), x, footprint, fill_in(x.dtype), *options)
 
     def pool(x: Array, g: Geometry, dtype: np.dtype) -> Array:
         x = x.astype(dtypes.promoted(x.dtype, dtype))  # `cval` may fit only one of the two.
         return stored(ranks.extreme(x, fill(fill_in(x.dtype), x, g), g, largest), dtype)
 
-    return over_box(pool, x, size if footprint is None else footprint.shape, mode, origin, axes)
+    return over_box(pool, x, size if footprint is None else footprint.shape, *options)
 
 
-def ranking(
-    rank: Any, footprint: np.ndarray, mode: str, cval: Any, origin: Any, axes: Any
-) -> Stage:
-    def stage(x: Array, dtype: np.dtype) -> Array:
-        _require_real(dtype)
-        g, taps = windows(x, axes, footprint.shape, origin, mode), np.flatnonzero(footprint)
-        return stored(ranks.ranked(x, fill(cval, x, g), g, tuple(taps.tolist()), int(rank)), dtype)
-
-    return stage
+def ranked(
+    rank: Any, x: Any, footprint: Any, cval: Any, output: Any, mode: str, origin: Any, axes: Any
+) -> Array:
+    _require_real(output)
+    g, taps = windows(x, axes, footprint.shape, origin, mode), np.flatnonzero(footprint).tolist()
+    return stored(ranks.ranked(x, fill(cval, x, g), g, tuple(taps), int(rank)), working(output))
 
 
 def _require_real(dtype: np.dtype) -> None:

@@ -8,24 +8,19 @@ import numpy as np
 from jax import Array
 
 from jaxconv._ops.filters.integers import stored
-from jaxconv.compat._ndimage.arguments import is_traced
-from jaxconv.compat._ndimage.filters import Stage, along_line
+from jaxconv.compat._ndimage.arguments import is_traced, numbers
+from jaxconv.compat._ndimage.filters import weighed
 
-NO_WIDTH = 1e-15  # Up to this `sigma`, SciPy leaves an axis alone.
+_NO_WIDTH = 1e-15  # Up to this `sigma`, SciPy leaves an axis alone.
 _SPIKE = 0.02  # Up to this `sigma`, every weight but the centre's is zero, even in float64.
 
 
-def stage(sigma: Any, options: tuple[Any, ...], axis: int, mode: str, cval: Any) -> Stage:
-    """One axis of `gaussian_filter`. `options` are the other arguments of `weights`."""
+def smoothed(x: Any, sigma: Any, bell: Any, *options: Any) -> Array:
+    """One axis of `gaussian_filter`. `bell` goes on to `weights`, and `options` to `weighed`."""
     if not is_traced(sigma):
-        return along_line(weights(sigma, *options), axis, mode, cval)
-    has_width = sigma > NO_WIDTH
-    smooth = along_line(weights(jnp.where(has_width, sigma, 1), *options), axis, mode, cval)
-
-    def unless_left_alone(x: Array, dtype: np.dtype) -> Array:
-        return jnp.where(has_width, smooth(x, dtype), stored(x, dtype))
-
-    return unless_left_alone
+        return weighed(x, weights(sigma, *bell), *options) if numbers(sigma) > _NO_WIDTH else x
+    y = weighed(x, weights(jnp.where(sigma > _NO_WIDTH, sigma, 1), *bell), *options)
+    return jnp.where(sigma > _NO_WIDTH, y, stored(x, y.dtype))
 
 
 def weights(sigma: Any, order: int, truncate: float, radius: int | None) -> Any:
