@@ -6,11 +6,9 @@ of `jax.scipy.signal`, but where neither it nor JAX's default is set, an acceler
 full precision, as SciPy does.
 """
 
-import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -219,27 +217,16 @@ def _filter_2d(in1: Any, in2: Any, call: _Filtering, boundary: Any, fillvalue: A
 
 @compiled(2, 3)
 def _filter_along(a: Array, b: Array, call: _Filtering, axes: Shape) -> Array:
-    """`_filter` of floats along `axes`, under a `vmap` for each other axis."""
+    """`_filter` of floats along `axes`. An array that broadcasts is transformed only once."""
     if axes:
         a, b = (v.astype(float) if dtypes.kind(v.dtype) < dtypes.FLOAT else v for v in (a, b))
         a, b = (v.astype(dtypes.widened(v.dtype)) for v in (a, b))
-
-    def whole(a: Array, b: Array) -> Array:
-        return _filter(a, b, call)
-
-    f: Any = whole
-    for i in sorted(set(range(a.ndim)) - set(axes)):
+    for i in set(range(a.ndim)) - set(axes):
         if call.mode == "same" and a.shape[i] == 1:  # The result has the shape of `a`.
             b = lax.index_in_dim(b, (b.shape[i] - 1) // 2, i)
-        f = functools.partial(_mapped, f, i)
-    return f(a, b)
-
-
-def _mapped(f: Any, axis: int, *arrays: Array) -> Array:
-    """`f` over `axis`. An array that broadcasts along it is shared, and so transformed once."""
-    dims = [None if v.shape[axis] == 1 else axis for v in arrays]
-    given = (v.squeeze(axis) if dim is None else v for v, dim in zip(arrays, dims))
-    return jax.vmap(f, dims, axis, axis_size=1 if axis not in dims else None)(*given)
+    last, names = range(-len(axes), 0), (",".join(f"{v}{i}" for i in axes) for v in "aby")
+    f = jnp.vectorize(lambda a, b: _filter(a, b, call), signature="({}),({})->({})".format(*names))
+    return jnp.moveaxis(f(jnp.moveaxis(a, axes, last), jnp.moveaxis(b, axes, last)), last, axes)
 
 
 @compiled(2)
