@@ -1,9 +1,8 @@
 """From the operands and options of a pass to its checked `Problem`."""
 
 import dataclasses
-import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jaxconv._planner.choose import check_algorithm
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Op, Problem
-from jaxconv._spec.sizes import Shape, is_symbolic
+from jaxconv._spec.sizes import is_symbolic
 
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
@@ -67,30 +66,18 @@ def checked_fill(value: Any, dtype: np.dtype) -> Any:
         raise TypeError(f"fill_value must be a scalar, got {value!r}.")
     if isinstance(value, jax.core.Tracer):
         return value
-    value = np.asarray(jax.device_get(value))
-    number = value.item()
-    if dtypes.kind(dtype) <= dtypes.INTEGER:
-        least, most = (0, 1) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-        fits = not isinstance(number, complex) and least <= number <= most and number % 1 == 0
-    else:
-        fits = dtypes.kind(dtype) == dtypes.COMPLEX or _rounds_to(number, dtype)
-    if not fits:
+    value, kind = np.asarray(jax.device_get(value)), dtypes.kind(dtype)
+    with np.errstate(all="ignore"):
+        fill = (value if kind == dtypes.COMPLEX else value.real).astype(dtype)
+    given, stored = complex(value), complex(fill)
+    # A float may round, also to infinity. But some small floats have no infinity or NaN.
+    rounds = kind == dtypes.FLOAT and not given.imag and np.isnan(given) == np.isnan(stored)
+    rounds = rounds and (not np.isfinite(stored) or abs(given) <= float(jnp.finfo(dtype).max))
+    if not (kind == dtypes.COMPLEX or rounds or value.item() == fill.item()):
         raise ValueError(
             f"fill_value={value} is not a value of {dtype}. Pass a dtype that holds it."
         )
-    fill = value.astype(dtype)
     return fill if any(fill.tobytes()) else None
-
-
-def _rounds_to(number: Any, dtype: np.dtype) -> bool:
-    """Whether `dtype` holds `number` up to rounding. Some small floats have no infinity or NaN."""
-    if isinstance(number, complex):
-        return False
-    with np.errstate(over="ignore"):
-        stored = float(np.asarray(float(number)).astype(dtype))
-    if math.isnan(number) or math.isnan(stored):
-        return math.isnan(number) and math.isnan(stored)
-    return math.isinf(stored) or abs(number) <= float(jnp.finfo(dtype).max)
 
 
 def fill_for(name: str, value: Any, dtype: np.dtype) -> Any:
@@ -109,54 +96,41 @@ def fill_for(name: str, value: Any, dtype: np.dtype) -> Any:
     return fill.astype(dtype).reshape(())
 
 
-class Operands(NamedTuple):
-    """What an image, a kernel and the window options say once they are checked together."""
+def read_image(x: Any, kernel_size: Any, window: Any, layout: Any) -> tuple[Geometry, Layout]:
+    """The windows over `x`. `window` is `(stride, padding, dilation, padding_mode)`."""
+    windows = Window.parse(kernel_size, *window)
+    axes = Layout.parse(layout, windows.rank)
+    return windows.over(axes.split("x", x.shape)[1]), axes
 
-    axes: Layout
-    window: Window
-    size: Shape  # of the image
-    channels: tuple[int, int]  # into and out of the forward convolution
+
+def layer_problem(
+    image: Any, kernel: Any, window: Any, layout: Any, compute: Compute, size: Any = None
+) -> tuple[Problem, Layout]:
+    """A layer's forward pass, or its transpose if `size` is `(output_shape, output_padding)`."""
+    op, g, channels, axes = read_layer(image, kernel, window, layout, compute.groups, size)
+    return pass_problem(op, g.check(), *channels, (image, kernel), compute), axes
 
 
 def read_layer(
-    name: str, image: Any, kernel: Any, window: Any, layout: Any, groups: Any
-) -> Operands:
-    """`name` is "x" for a layer's input, and "y" for a transposed layer's.
-
-    `window` is `(stride, padding, dilation, padding_mode)`.
-    """
+    image: Any, kernel: Any, window: Any, layout: Any, groups: int, size: Any
+) -> tuple[Op, Geometry, tuple[int, int], Layout]:
+    """The pass, its unchecked windows, and the channels into and out of the forward layer."""
     axes = Layout.parse(layout, kernel.ndim - 2)
     kernel_size, group_channels, features = axes.split_kernel(kernel.shape)
-    _, size, found = axes.split(name, image.shape)
-    channels = group_channels * integer("groups", groups, 1)
-    operands = Operands(axes, Window.parse(kernel_size, *window), size, (channels, features))
-    if name == "x" and found != channels:
+    _, given, found = axes.split("y" if size else "x", image.shape)
+    windows, channels = Window.parse(kernel_size, *window), group_channels * groups
+    if not size and found != channels:
         raise ValueError(
             f"x of shape {image.shape} has {found} channels, but a kernel of shape {kernel.shape} "
             f"with groups={groups} takes {channels}. Check groups and layout."
         )
-    if name == "y" and found != features:
+    if size and found != features:
         raise ValueError(
             f"y has {found} channels, but a kernel of shape {kernel.shape} has {features} output "
             "channels. Pass the forward convolution's kernel."
         )
-    return operands
-
-
-def forward_problem(
-    x: Any, kernel: Any, window: Any, layout: Any, compute: Compute
-) -> tuple[Problem, Layout]:
-    axes, windows, size, channels = read_layer("x", x, kernel, window, layout, compute.groups)
-    return pass_problem(Op.FORWARD, windows.over(size), *channels, (x, kernel), compute), axes
-
-
-def transposed_problem(
-    y: Any, kernel: Any, size: Any, window: Any, layout: Any, compute: Compute
-) -> tuple[Problem, Layout]:
-    """`size` is `(output_shape, output_padding)`."""
-    axes, windows, out, channels = read_layer("y", y, kernel, window, layout, compute.groups)
-    geometry = windows.over(windows.source(out, *size))
-    return pass_problem(Op.INPUT_GRAD, geometry, *channels, (y, kernel), compute), axes
+    op, source = (Op.INPUT_GRAD, windows.source(given, *size)) if size else (Op.FORWARD, given)
+    return op, windows.place(source), (channels, features), axes
 
 
 def pass_problem(

@@ -13,7 +13,6 @@ from jaxconv._ops.arguments import Compute
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
-from jaxconv._ops.options import Window
 from jaxconv._primitive import autodiff
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import ROLES, Op, Problem
@@ -76,7 +75,7 @@ def conv(
     x, kernel = as_array("x", x), as_array("kernel", kernel)
     compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     window = (stride, padding, dilation, padding_mode)
-    problem, axes = arguments.forward_problem(x, kernel, window, layout, compute)
+    problem, axes = arguments.layer_problem(x, kernel, window, layout, compute)
     return run_pass(problem, axes, x, kernel)
 
 
@@ -126,7 +125,7 @@ def conv_transpose(
     y, kernel = as_array("y", y), as_array("kernel", kernel)
     compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
     size, window = (output_shape, output_padding), (stride, padding, dilation, padding_mode)
-    problem, axes = arguments.transposed_problem(y, kernel, size, window, layout, compute)
+    problem, axes = arguments.layer_problem(y, kernel, window, layout, compute, size)
     return run_pass(problem, axes, y, kernel)
 
 
@@ -167,11 +166,10 @@ def conv_kernel_grad(
         `(*K, C/groups, O)`, or channels first `(O, C/groups, *K)`.
     """
     x, dy = as_array("x", x), as_array("dy", dy)
-    window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
-    axes = Layout.parse(layout, window.rank)
-    batch, size, channels = axes.split("x", x.shape)
+    window = (stride, padding, dilation, padding_mode)
+    geometry, axes = arguments.read_image(x, kernel_size, window, layout)
+    batch, _, channels = axes.split("x", x.shape)
     dy_batch, out, features = axes.split("dy", dy.shape)
-    geometry = window.over(size)
     if (dy_batch, out) != (batch, geometry.out):
         raise ValueError(
             f"dy must have the batch shape {batch} and spatial shape {geometry.out} of conv's "

@@ -9,7 +9,7 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import Compute, forward_problem, transposed_problem
+from jaxconv._ops.arguments import Compute, layer_problem
 from jaxconv._ops.chunks import Chunk
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerAxis, Sizes
@@ -105,10 +105,8 @@ class Explanation(Table):
         plans = (_annotated(each, batch, target) for each in problems)
         return cls(tuple(Step.of(each, channels_first) for each in plans))
 
-    def _rows(self) -> list[list[str]]:
-        body = [step.cells() for step in self.steps]
-        header = [name for name in body[0] if any(row[name] for row in body)]
-        return [header, *([row[name] for name in header] for row in body)]
+    def _records(self) -> list[dict[str, str]]:
+        return [step.cells() for step in self.steps]
 
 
 def explain(
@@ -175,13 +173,10 @@ def explain(
         chunk = Chunk.parse("x", x, kernel, window[:3], layout)
         chunk.checked_ids(segment_ids)
         window = chunk.window(chunk.span - 1, 0)
-    if transposed:
-        size = (output_shape, output_padding)
-        problem, axes = transposed_problem(x, kernel, size, window, layout, compute)
-    elif output_shape is None and not np.any(output_padding):
-        problem, axes = forward_problem(x, kernel, window, layout, compute)
-    else:
+    if not transposed and (output_shape is not None or np.any(output_padding)):
         raise ValueError("output_shape and output_padding are for transposed=True.")
+    size = (output_shape, output_padding) if transposed else None
+    problem, axes = layer_problem(x, kernel, window, layout, compute, size)
     problem = axes.with_kernel_form(problem).replace(
         packed=segment_ids is not None, mixed_bytes=are_mixed_bytes(x.dtype, kernel.dtype)
     )

@@ -1,7 +1,6 @@
 """How a spatial axis is split over devices, and the exchange of halos between neighbours."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._arrays.padding import (
-    continuation,
-    lead_in,
-)
+from jaxconv._arrays.padding import continuation, lead_in
 from jaxconv._spec.axis import Axis
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Split(Axis):
-    """An `Axis` in equal shards, along the mesh axis `name`."""
+    """The spatial axis number `axis` in equal shards, along the mesh axis `name`."""
 
+    axis: int
     name: str
     shards: int
 
@@ -95,19 +92,17 @@ class Split(Axis):
         return lax.ppermute(edge, self.name, pairs)
 
 
-def check(split: Split, axis: int, resized: Callable[[int], Split]) -> Split:
-    """Returns `split` if it can work. Otherwise the error names nearby sizes that can."""
+def checked(resized: Callable[[int], Split], size: int) -> Split:
+    """`resized(size)` if that can work. Otherwise the error names nearby sizes that can."""
+    split = resized(size)
     if (why := split.obstacle()) is None:
         return split
     reach = 4 * split.shards * (split.stride + split.span + abs(split.low) + abs(split.high))
     step = split.shards
     below = range((split.size - 1) // step * step, max(split.size - reach, 0), -step)
     above = range((split.size // step + 1) * step, split.size + reach, step)
-    sizes = [
-        n
-        for candidates in (below, above)
-        for n in itertools.islice((n for n in candidates if not resized(n).obstacle()), 1)
-    ]
+    nearest = (next((n for n in ns if not resized(n).obstacle()), 0) for ns in (below, above))
+    sizes = [n for n in nearest if n]
     advice = (
         f"Sizes that would work: {' or '.join(map(str, sizes))}."
         if sizes
@@ -115,6 +110,6 @@ def check(split: Split, axis: int, resized: Callable[[int], Split]) -> Split:
         f"{step * split.stride}, at least {step * split.span}, does."
     )
     raise ValueError(
-        f"spatial axis {axis} cannot be split over the {step} devices of mesh axis "
+        f"spatial axis {split.axis} cannot be split over the {step} devices of mesh axis "
         f"{split.name!r}: {why}. {advice}"
     )

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import checked_fill
+from jaxconv._ops.arguments import checked_fill, read_image
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
@@ -58,11 +58,9 @@ def im2col(
         `(*batch, *out, *K, C)`, or channels first `(*batch, C, *K, *out)`.
     """
     x = as_array("x", x)
-    window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
-    axes = Layout.parse(layout, window.rank)
-    _, size, channels = axes.split("x", x.shape)
+    g, axes = read_image(x, kernel_size, (stride, padding, dilation, padding_mode), layout)
     result = dtypes.result_type("dtype", dtype, dtypes.of(x))
-    problem = axes.patch_problem(Op.IM2COL, window.over(size), channels, result)
+    problem = axes.patch_problem(Op.IM2COL, g, x.shape[-1], result)
     return _im2col(problem, axes, bool(flatten), x, checked_fill(fill_value, result))
 
 

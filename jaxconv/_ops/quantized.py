@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxconv._arrays.gemm import as_int8
-from jaxconv._ops.arguments import Compute, forward_problem
+from jaxconv._ops.arguments import Compute, layer_problem
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerAxis
 from jaxconv._ops.operands import as_array
@@ -67,7 +67,7 @@ def quantized_conv(
     compute = Compute.parse(groups, None, INT32, algorithm, workspace, True)
     window = (stride, padding, dilation, padding_mode)
     signed = [jax.ShapeDtypeStruct(a.shape, np.int8) for a in (x, kernel)]
-    p, axes = forward_problem(signed[0], signed[1], window, layout, compute)
+    p, axes = layer_problem(signed[0], signed[1], window, layout, compute)
     zeros = (
         _zero_point("x_zero_point", x_zero_point, x.dtype, 1),
         _zero_point("kernel_zero_point", kernel_zero_point, kernel.dtype, p.features),

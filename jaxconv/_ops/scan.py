@@ -17,11 +17,9 @@ from jaxconv._arrays import padding as edges
 from jaxconv._arrays import workarounds
 from jaxconv._arrays.loops import CHUNK, Index, entry
 from jaxconv._arrays.walk import Taps
-from jaxconv._ops.arguments import checked_fill
-from jaxconv._ops.layout import Layout
+from jaxconv._ops.arguments import checked_fill, read_image
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array, in_leaf
-from jaxconv._ops.options import Window
 from jaxconv._ops.programs import compiled, either
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered
@@ -85,9 +83,8 @@ def scan_windows(
         The last carry, and the outs of all visited taps, stacked on a new first axis.
     """
     x, init = as_array("x", x), jax.tree.map(functools.partial(in_leaf, "init"), init)
-    window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
-    axes = Layout.parse(layout, window.rank)
-    g, first = window.over(axes.split("x", x.shape)[1]), axes.first_spatial_axis(x.ndim)
+    g, axes = read_image(x, kernel_size, (stride, padding, dilation, padding_mode), layout)
+    first = axes.first_spatial_axis(x.ndim)
     taps, fill = _taps(footprint, g), checked_fill(fill_value, dtypes.of(x))
 
     @compiled()

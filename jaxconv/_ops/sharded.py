@@ -1,6 +1,5 @@
 """Convolution of an input whose batch and spatial axes are split over a mesh."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -62,12 +61,9 @@ def sharded_conv(
     The other arguments are those of `conv`.
     """
     x, kernel = as_array("x", x), as_array("kernel", kernel)
-    options = (stride, padding, dilation, padding_mode)
-    axes, window, size, channels = read_layer("x", x, kernel, options, layout, groups)
     compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
-    image = _SplitImage.of(mesh, spec, axes, x.shape, window, window.place(size))
-    problem = pass_problem(Op.FORWARD, image.geometry, *channels, (x, kernel), compute)
-    return _run(problem, image, x, kernel)
+    window = (stride, padding, dilation, padding_mode)
+    return _sharded(x, kernel, window, layout, compute, None, mesh, spec)
 
 
 def sharded_conv_transpose(
@@ -101,105 +97,81 @@ def sharded_conv_transpose(
     `mesh` and `spec` are as in `sharded_conv`, and the other arguments as in `conv_transpose`.
     """
     y, kernel = as_array("y", y), as_array("kernel", kernel)
-    options = (stride, padding, dilation, padding_mode)
-    axes, window, out, channels = read_layer("y", y, kernel, options, layout, groups)
     compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
-    size = window.source(out, output_shape, output_padding)
-    image = _SplitImage.of(mesh, spec, axes, y.shape, window, window.place(size))
-    problem = pass_problem(Op.INPUT_GRAD, image.geometry, *channels, (y, kernel), compute)
-    return _run(problem, image, y, kernel)
+    size, window = (output_shape, output_padding), (stride, padding, dilation, padding_mode)
+    return _sharded(y, kernel, window, layout, compute, size, mesh, spec)
 
 
-@dataclasses.dataclass(frozen=True)
-class _SplitImage:
-    """How an image lies over the mesh, and the windows that each device computes."""
+def _sharded(
+    a: Any, kernel: Any, window: Any, layout: Any, compute: Compute, size: Any, *place: Any
+) -> Array:
+    """`place` is the mesh and the spec. The other arguments are those of `layer_problem`."""
+    op, g, channels, axes = read_layer(a, kernel, window, layout, compute.groups, size)
+    splits = _splits(place[0], place[1], axes, a.shape, Window.parse(g.kernel, *window), g)
+    local = list(g.axes)  # The windows on one device, over its shard and halos.
+    for split in splits:
+        local[split.axis] = local[split.axis].replace(size=split.read, low=0, high=0, mode="zeros")
+    p = pass_problem(op, Geometry(tuple(local)).check(), *channels, (a, kernel), compute)
+    return _run(axes.with_kernel_form(p), axes, NamedSharding(*place), splits, a, kernel)
 
-    sharding: NamedSharding
-    axes: Layout
-    splits: tuple[tuple[int, halo.Split], ...]  # by spatial axis
-    geometry: Geometry  # on one device, over its shard and halos
 
-    @classmethod
-    def of(
-        cls, mesh: Any, spec: Any, axes: Layout, shape: Shape, window: Window, g: Geometry
-    ) -> "_SplitImage":
-        if not isinstance(mesh, Mesh | AbstractMesh) or not isinstance(spec, PartitionSpec):
-            raise TypeError(
-                f"mesh and spec must be a Mesh and a PartitionSpec, got {mesh}, {spec}."
-            )
-        if len(spec) > len(shape):
-            raise ValueError(
-                f"spec={spec} has more entries than the input of shape {shape} has axes."
-            )
-        sharding = NamedSharding(mesh, spec)
-        entries = (*spec, *[None] * (len(shape) - len(spec)))
-        names: Any = tuple((e,) if isinstance(e, str) else tuple(e or ()) for e in entries)
-        batch, spatial, channel = axes.split("spec", names)
-        if channel or any(len(each) > 1 for each in spatial):  # type: ignore[arg-type]
-            raise ValueError(
-                f"spec={spec} must leave the channels whole, and split each spatial axis over at "
-                "most one mesh axis."
-            )
-        for axis, n in enumerate(shape[: len(batch)]):
-            if n % (shards := math.prod(mesh.shape[name] for name in names[axis])):
-                raise ValueError(
-                    f"batch axis {axis} of size {n} cannot be split over {shards} devices. Sizes "
-                    f"that would work: multiples of {shards}."
-                )
-        splits = tuple(
-            (axis, _split(window, g, axis, name, mesh.shape[name]))
-            for axis, each in enumerate(spatial)
-            for name in each  # type: ignore[attr-defined]
-            if mesh.shape[name] > 1
+def _splits(
+    mesh: Any, spec: Any, axes: Layout, shape: Shape, window: Window, g: Geometry
+) -> tuple[halo.Split, ...]:
+    """The spatial axes that `spec` splits, once it is checked against an image of `shape`."""
+    if not isinstance(mesh, Mesh | AbstractMesh) or not isinstance(spec, PartitionSpec):
+        raise TypeError(f"mesh and spec must be a Mesh and a PartitionSpec, got {mesh}, {spec}.")
+    if len(spec) > len(shape):
+        raise ValueError(f"spec={spec} has more entries than the input of shape {shape} has axes.")
+    entries = (*NamedSharding(mesh, spec).spec, *[None] * (len(shape) - len(spec)))
+    names: Any = tuple((e,) if isinstance(e, str) else tuple(e or ()) for e in entries)
+    batch, spatial, channel = axes.split("spec", names)
+    if channel or any(len(each) > 1 for each in spatial):  # type: ignore[arg-type]
+        raise ValueError(
+            f"spec={spec} must leave the channels whole, and split each spatial axis over at most "
+            "one mesh axis."
         )
-        local = list(g.axes)
-        for axis, split in splits:
-            local[axis] = local[axis].replace(size=split.read, low=0, high=0, mode="zeros")
-        return cls(sharding, axes, splits, Geometry(tuple(local)).check())
+    for axis, n in enumerate(shape[: len(batch)]):
+        if n % (shards := math.prod(mesh.shape[name] for name in names[axis])):
+            raise ValueError(
+                f"batch axis {axis} of size {n} cannot be split over {shards} devices. Sizes that "
+                f"would work: multiples of {shards}."
+            )
 
-    def exchange(self, x: Array) -> Array:
-        """Adds the halos one axis at a time, so that corners arrive with a later axis's halo."""
-        for axis, split in self.splits:
-            x = split.exchange(x, x.ndim - 1 - self.axes.rank + axis)
-        return x
+    def resized(axis: int, name: str, n: int) -> halo.Split:
+        found = window.place((*g.size[:axis], n, *g.size[axis + 1 :])).axes[axis]
+        return halo.Split(**vars(found), axis=axis, name=name, shards=mesh.shape[name])
 
-    def exchange_transpose(self, x: Array) -> Array:
-        for axis, split in reversed(self.splits):
-            x = split.exchange_transpose(x, x.ndim - 1 - self.axes.rank + axis)
-        return x
-
-
-def _split(window: Window, g: Geometry, axis: int, name: str, shards: int) -> halo.Split:
-    def resized(n: int) -> halo.Split:
-        size = (*g.size[:axis], n, *g.size[axis + 1 :])
-        return halo.Split(**vars(window.place(size).axes[axis]), name=name, shards=shards)
-
-    return halo.check(resized(g.size[axis]), axis, resized)
+    return tuple(
+        halo.checked(functools.partial(resized, axis, name), g.size[axis])
+        for axis, each in enumerate(spatial)
+        for name in each  # type: ignore[attr-defined]
+        if mesh.shape[name] > 1
+    )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(p: Problem, image: _SplitImage, a: Array, kernel: Array) -> Array:
-    mesh, spec = image.sharding.mesh, image.sharding.spec
-    p = image.axes.with_kernel_form(p)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _run(p: Problem, axes: Layout, sharding: Any, splits: Any, a: Array, kernel: Array) -> Array:
+    mesh, spec, first = sharding.mesh, sharding.spec, a.ndim - 1 - axes.rank
     # Every device shares the kernel, so the parts of its gradient stay wide until they are summed.
     p, kernel = widening.widen(p, "kernel", kernel.astype(p.operand_dtype), across_devices=True)
 
     def on_each_device(a: Array, kernel: Array) -> Array:
-        a = image.axes.inward("x", a.astype(p.operand_dtype))
+        a = axes.inward("x", a.astype(p.operand_dtype))
         if p.op is Op.FORWARD:
             # The gradient of a halo is added to its owner's, so it must stay wide until then.
-            wide, a = widening.widen(p, "x", a, across_devices=True) if image.splits else (p, a)
-            result = autodiff.apply(wide, image.exchange(a), kernel)
-        else:
-            # Halos are added to their owners' sums, so they stay wide until then.
-            wide = p.replace(dtype=dtypes.widened(p.dtype))
-            result = image.exchange_transpose(autodiff.apply(wide, a, kernel))
-        return image.axes.outward(result.astype(p.dtype))
+            wide, a = widening.widen(p, "x", a, across_devices=True) if splits else (p, a)
+            for split in splits:  # Corners arrive with a later axis's halo.
+                a = split.exchange(a, first + split.axis)
+            return axes.outward(autodiff.apply(wide, a, kernel).astype(p.dtype))
+        # Halos are added to their owners' sums, so they stay wide until then.
+        a = autodiff.apply(p.replace(dtype=dtypes.widened(p.dtype)), a, kernel)
+        for split in reversed(splits):
+            a = split.exchange_transpose(a, first + split.axis)
+        return axes.outward(a.astype(p.dtype))
 
     if mesh.explicit_axes:
-        a, kernel = jax.sharding.reshard(
-            (a, kernel), (image.sharding, NamedSharding(mesh, jax.P()))
-        )
+        a, kernel = jax.sharding.reshard((a, kernel), (sharding, NamedSharding(mesh, jax.P())))
     # Without automatic casts, JAX's own transposes of slices and pads fail its check of types.
     checked, specs = jax.auto_pcast.value, (spec, jax.P())
     f = jax.shard_map(on_each_device, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=checked)

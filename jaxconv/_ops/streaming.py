@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxconv._arrays.loops import positions
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.segments import steps_since_change, within_segment
-from jaxconv._ops.arguments import Compute, forward_problem, transposed_problem
+from jaxconv._ops.arguments import Compute, layer_problem
 from jaxconv._ops.chunks import Chunk, PackedState, is_pair
 from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
@@ -82,7 +82,7 @@ def causal_conv_step(
     ids = chunk.checked_ids(segment_ids)
     joined, known = chunk.joined(past.inputs, least=chunk.stride)
     compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
-    p, axes = forward_problem(joined, kernel, chunk.window(history - known, 0), layout, compute)
+    p, axes = layer_problem(joined, kernel, chunk.window(history - known, 0), layout, compute)
     y, after = _step(p, axes, history, x, kernel, past, ids)
     return y, after if ids is not None or is_pair(state) else after.inputs
 
@@ -136,7 +136,7 @@ def causal_conv_transpose_step(
     joined, known = chunk.joined(past.inputs, least=1)
     window = chunk.window(known * chunk.stride, chunk.span - chunk.stride)
     compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
-    p, axes = transposed_problem(joined, kernel, (None, 0), window, layout, compute)
+    p, axes = layer_problem(joined, kernel, window, layout, compute, (None, 0))
     x, after = _step(p, axes, history, y, kernel, past, None)
     return x, after if is_pair(state) else after.inputs
 

@@ -6,8 +6,14 @@ import html
 
 class Table(abc.ABC):
     @abc.abstractmethod
+    def _records(self) -> list[dict[str, str]]:
+        """Each row's cells, by the name of their column."""
+
     def _rows(self) -> list[list[str]]:
-        """The header, then the body."""
+        """The header, then the body. A column that is empty throughout is left out."""
+        body = self._records()
+        header = [name for name in body[0] if any(row[name] for row in body)]
+        return [header, *([row[name] for name in header] for row in body)]
 
     def __repr__(self) -> str:
         rows = self._rows()

@@ -26,7 +26,7 @@ class Layer:
     left_because: str | None = None
     pooling: str | None = None  # Its kind, if it is no convolution.
 
-    def cells(self) -> list[str]:
+    def cells(self) -> dict[str, str]:
         if self.left_because:
             outcome = f"left to XLA: {self.left_because}"
         elif self.pooling:
@@ -35,12 +35,8 @@ class Layer:
             outcome = ", ".join(f"{step.name}: {step.lowering}" for step in self.plan.steps)
         else:
             outcome = "nothing to compute"
-        return [
-            self.source,
-            self.scope,
-            self.operands,
-            f"{self.pooling}: {outcome}" if self.pooling else outcome,
-        ]
+        plan = f"{self.pooling}: {outcome}" if self.pooling else outcome
+        return {"source": self.source, "scope": self.scope, "operands": self.operands, "plan": plan}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -53,12 +49,9 @@ class Report(Table):
     def convolutions(self) -> tuple[Layer, ...]:
         return tuple(layer for layer in self.layers if not layer.pooling)
 
-    def _rows(self) -> list[list[str]]:
-        if not self.layers:
-            return [["no XLA convolution was found, and no pooling, so swap changes nothing"]]
-        rows = [["source", "scope", "operands", "plan"], *(c.cells() for c in self.layers)]
-        scoped = any(c.scope for c in self.layers)
-        return rows if scoped else [[row[0], *row[2:]] for row in rows]
+    def _records(self) -> list[dict[str, str]]:
+        nothing = {"plan": "no XLA convolution was found, and no pooling, so swap changes nothing"}
+        return [layer.cells() for layer in self.layers] or [nothing]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._ops.arguments import Compute, forward_problem
+from jaxconv._ops.arguments import Compute, layer_problem
 from jaxconv._ops.deform.sampling import Deformation
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis
@@ -69,7 +69,7 @@ def deform_conv(
     if dtypes.kind(jnp.result_type(dtypes.of(x), dtypes.of(kernel))) < dtypes.FLOAT:
         kernel = kernel.astype("float32")
     compute = Compute.parse(groups, precision, preferred_element_type, "auto", workspace, True)
-    p, axes = forward_problem(x, kernel, (stride, padding, dilation, padding_mode), layout, compute)
+    p, axes = layer_problem(x, kernel, (stride, padding, dilation, padding_mode), layout, compute)
     g, batch = p.geometry, axes.split("x", x.shape)[0]
     if g.rank > 3:
         raise ValueError(f"deform_conv takes 1 to 3 spatial axes, got a kernel of {kernel.shape}.")

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxconv._arrays import workarounds
 from jaxconv._arrays.padding import continuation
-from jaxconv._ops.arguments import Compute, forward_problem, pass_problem
+from jaxconv._ops.arguments import Compute, layer_problem, pass_problem
 from jaxconv._ops.conv import run_pass
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.programs import compiled
@@ -39,7 +39,7 @@ def convolved(
         padding = [(0, 0)] * a.ndim
     x, kernel = a[..., None], jnp.flip(b)[..., None, None]
     compute = Compute.parse(1, precision, None, "fft" if by_fft else "auto", None, True)
-    p, axes = forward_problem(x, kernel, (1, padding, 1, mode), "channels_last", compute)
+    p, axes = layer_problem(x, kernel, (1, padding, 1, mode), "channels_last", compute)
     return run_pass(p.replace(skips_padding=not by_fft), axes, x, kernel)[..., 0]
 
 

@@ -6,10 +6,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxconv._ops.arguments import read_image
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
-from jaxconv._ops.options import Window
 from jaxconv._ops.programs import compiled
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
@@ -92,12 +92,11 @@ def avg_pool(
 def _place(
     x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, mode: Any, layout: Any
 ) -> tuple[Geometry, Layout]:
-    window = Window.parse(kernel, kernel if stride is None else stride, padding, dilation, mode)
-    axes = Layout.parse(layout, window.rank)
-    _, size, channels = axes.split("x", x.shape)
-    if is_symbolic(channels) and not axes.channels_first:
-        raise TypeError(f"only batch axes may be symbolic, but the channels are {channels}.")
-    return window.over(size), axes
+    window = (kernel if stride is None else stride, padding, dilation, mode)
+    g, axes = read_image(x, kernel, window, layout)
+    if is_symbolic(x.shape[-1]):
+        raise TypeError(f"only batch axes may be symbolic, but the channels are {x.shape[-1]}.")
+    return g, axes
 
 
 def require_order(dtype: np.dtype) -> None:
