@@ -17,6 +17,7 @@ from jaxconv._arrays import padding as edges
 from jaxconv._arrays import workarounds
 from jaxconv._arrays.loops import CHUNK, Index, entry
 from jaxconv._arrays.walk import Taps
+from jaxconv._ops import narrow
 from jaxconv._ops.arguments import checked_fill, read_image
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array, in_leaf
@@ -25,7 +26,7 @@ from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import known
+from jaxconv._spec.sizes import MIB, known
 
 Carry = TypeVar("Carry")
 
@@ -125,30 +126,33 @@ def _scan(
     """
     once = jax.jit(lambda *args: fn(*args))  # It is traced once, however often it is called.
 
-    def walk(x: Array) -> Taps:
-        if g.reach > 2 * g.pixels and math.prod(map(known, x.shape)) * g.reach > 2**22 * g.pixels:
-            return Taps.taken(x, g, fill, first_axis)  # A padded copy would dwarf the image.
+    # A padded copy, and for floats its gradient, which has at least 4 bytes for each element.
+    held = x.itemsize + max(x.itemsize, 4) * (dtypes.kind(x.dtype) >= dtypes.FLOAT)
+    excess = math.prod(map(known, x.shape)) * (held * g.reach / max(g.pixels, 1) - 3 * x.itemsize)
+
+    def walk(x: Array, fill: Array) -> Taps:
+        if excess > 32 * MIB:
+            return Taps.taken(x, g, fill, first_axis)  # It is slower, but keeps the bound.
         return Taps.sliced(edges.padded(x, g, fill, first_axis), g, first_axis)
 
-    # JAX sums a gradient in its operand's type, so a 16-bit image is widened first.
-    wide, narrow = walk(x.astype(dtypes.widened(x.dtype))), walk(x).among(taps)
+    read, chosen = narrow.reader(lambda *a: walk(*a).read, x, fill), walk(x, fill).among(taps)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(carry: Any, tap: Array) -> Any:
-        return once(carry, wide.read(tap).astype(x.dtype), tap)
+        return once(carry, read(tap), tap)
 
     last, outs = lax.scan(step, init, taps)
     if not taps.size or jax.tree.leaves(outs):
         return last, outs
     start = jax.tree.map(lambda a, like: jnp.asarray(a, like.dtype), init, last)
-    traced = once.trace(start, narrow.read(0), np.int32(0))
+    traced = once.trace(start, chosen.read(0), np.int32(0))
     if not _is_one_loop(traced.jaxpr, jax.tree.leaves(last)):
         return last, outs
 
     def values(carry: Any, pixels: Array, i: Index) -> Any:
         return once(carry, pixels, jnp.int32(entry(taps, i)))[0]
 
-    return either(_fused(values, start, narrow), last), outs
+    return either(_fused(values, start, chosen), last), outs
 
 
 def _is_one_loop(step: Any, carry: list[Array]) -> bool:

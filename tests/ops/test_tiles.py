@@ -83,6 +83,27 @@ def test_no_step_of_the_loop_converts_a_whole_image(blend, dtype):
     assert not [line for line in converts if line in loops]
 
 
+@pytest.mark.parametrize("size", [(23, 19), (5, 19)])
+def test_every_derivative_of_a_16_bit_result(rng, size):
+    """Its gradient has a rule of its own. An axis of 5 is shorter than a tile."""
+
+    def derivatives(x, v, gain):
+        def f(x, gain):
+            return map_tiles(lambda a: jnp.sin(a) * gain, x, (8, 6), overlap=(3, 2), batch_size=2)
+
+        def gradient(x):
+            return jax.vjp(f, x, gain)[1](v)[0]
+
+        pushed = jax.jvp(f, (x, gain), (v, gain))[1]
+        transposed = jax.vjp(lambda dy: jax.vjp(f, x, gain)[1](dy)[0], v)[1](x)[0]
+        mapped = jax.vmap(gradient)(jnp.stack([x, v]))
+        return f(x, gain), gradient(x), pushed, transposed, jax.jvp(gradient, (x,), (v,))[1], mapped
+
+    arrays = [random(rng, shape, "float16") for shape in [(2, *size, 3)] * 2 + [()]]
+    expected = jax.jit(derivatives)(*(np.float32(a) for a in arrays))
+    assert_close(jax.jit(derivatives)(*arrays), expected, dtype="float16")
+
+
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("seed", range(18))
 def test_random_tilings(strict, seed):

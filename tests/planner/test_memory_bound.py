@@ -16,7 +16,7 @@ from jaxconv.compat import lax as compat_lax
 from jaxconv.compat import torch as compat_torch
 from tests import reference
 from tests.cases import MODES, pick
-from tests.functions import FUNCTIONS, weighted_taps
+from tests.functions import FUNCTIONS
 from tests.helpers import calls_onednn, cpu_mesh, shaped
 
 pytestmark = [
@@ -27,7 +27,7 @@ pytestmark = [
 P = functools.partial
 
 
-def assert_bounded(f, *operands, times=3):
+def assert_bounded(f, *operands):
     """It counts XLA's temporaries, and the most that NumPy holds while JAX traces."""
     tracemalloc.start()
     try:
@@ -38,7 +38,7 @@ def assert_bounded(f, *operands, times=3):
     arrays = jax.tree.leaves((operands, lowered.out_info))
     largest = max(a.size * jnp.dtype(a.dtype).itemsize for a in arrays)
     temporaries = lowered.compile().memory_analysis().temp_size_in_bytes
-    assert max(temporaries + held, peak) <= times * largest + 64e6, (
+    assert max(temporaries + held, peak) <= 3 * largest + 64e6, (
         f"{temporaries / largest:.1f} times {largest} bytes, and {peak} bytes while tracing"
     )
 
@@ -94,6 +94,15 @@ def test_odd_patches(seed):
 
 
 FORMS = ["usual", "short axis", "many channels", "one huge channel", "wide window"]
+
+
+def strided_scan(x, weights):
+    """With its stride, `fn` holds next to nothing. Its gradient needs the pixels again."""
+
+    def add(total, pixels, tap):
+        return total + (pixels * pixels * weights[tap]).sum(), None
+
+    return jaxconv.scan_windows(add, jnp.sum(x[:0]), x, (13, 13), stride=6, padding="SAME")[0]
 
 
 def large_call(name, dtype, form, rng):
@@ -163,7 +172,7 @@ def large_call(name, dtype, form, rng):
         "compat.ndimage.uniform_filter": (P(ndimage.uniform_filter, size=box, axes=(1, 2)), x),
         "compat.ndimage.minimum_filter": (P(ndimage.minimum_filter, size=box, axes=(1, 2)), x),
         "compat.ndimage.median_filter": (P(ndimage.median_filter, size=k * k, axes=(1, 2)), x),
-        "scan_windows": (P(weighted_taps, kernel_size=(13, 13)), x, (169,)),
+        "scan_windows": (strided_scan, x, (169,)),
         "compat.image": (P(image.resize, shape=(n, h * k // 4, w // s, c), method="cubic"), x),
         "compat.torch.interpolate": (
             P(compat_torch.interpolate, scale_factor=k / 4, mode=resizing),
@@ -209,17 +218,15 @@ def test_every_public_function(name, dtype, form):
     f, operands = large_call(name, dtype, form, rng)
     for allowed in [True, False] if calls_onednn(f, *operands) else [True]:
         with contenders.onednn(allowed):
-            assert_each_pass_bounded(name, dtype, P(f), operands)
+            assert_each_pass_bounded(dtype, P(f), operands)
 
 
-def assert_each_pass_bounded(name, dtype, f, operands):
+def assert_each_pass_bounded(dtype, f, operands):
     """A function, and its gradient in each operand, each as a program of its own."""
     assert_bounded(f, *operands)
-    exceptions = {"map_tiles": 4, "scan_windows": 6} if "16" in dtype else {}  # Both run our `fn`.
-    times = exceptions.get(name, 3)
     arrays = jax.eval_shape(f, *operands), *operands
     for i in range(min(len(operands), 2) if "float" in dtype else 0):
-        assert_bounded(lambda dy, *a, i=i: jax.vjp(f, *a)[1](dy)[i], *arrays, times=times)
+        assert_bounded(lambda dy, *a, i=i: jax.vjp(f, *a)[1](dy)[i], *arrays)
 
 
 LINEAR = P(compat_torch.interpolate, scale_factor=48 / 44.1, mode="linear")
@@ -235,6 +242,7 @@ BLOW_UPS = {
     "median of channels": (P(ndimage.median_filter, size=3, axes=(0, 1)), (1024, 1024, 32)),
     "bfloat16 cubic": (P(CUBIC, shape=(4, 250, 240, 256)), (4, 256, 256, 256)),
     "bfloat16 volume": (P(CUBIC, shape=(400, 410, 420)), (430, 420, 410)),
+    "a scan that pads by a half": (P(strided_scan, weights=jnp.ones(169)), (600, 36, 36, 64)),
     "a scan under a wide dilation": (
         lambda x: jaxconv.scan_windows(lambda t, a, _: (t + a, None), x, x, (3, 3), **WIDE)[0],
         (64, 128, 128, 4),
@@ -247,7 +255,7 @@ WIDE = {"dilation": 300, "padding": "SAME", "padding_mode": "reflect"}
 @pytest.mark.parametrize("name", BLOW_UPS)
 def test_blow_ups(name):
     (f, shape), dtype = BLOW_UPS[name], "bfloat16" if "bfloat16" in name else "float32"
-    assert_each_pass_bounded(name, dtype, f, [shaped(*shape, dtype=dtype)])
+    assert_each_pass_bounded(dtype, f, [shaped(*shape, dtype=dtype)])
 
 
 @pytest.mark.parametrize(
@@ -266,7 +274,7 @@ def test_padding_that_dwarfs_the_input_is_refused(call):
 @pytest.mark.parametrize("length", [640_000, 640_001])
 def test_one_long_channels_first_signal(length):
     f, operands = P(SAME, layout="channels_first"), [shaped(1, 64, length), shaped(64, 64, 3)]
-    assert_each_pass_bounded("conv", "float32", f, operands)
+    assert_each_pass_bounded("float32", f, operands)
 
 
 def resample(x, kernel):

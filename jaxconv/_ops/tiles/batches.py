@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays.padding import pad_zeros
-from jaxconv._arrays.workarounds import as_bits, from_bits
+from jaxconv._ops import narrow
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.tiles.axis import TiledAxis
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
+
+# The sums of a result. Those of a 16-bit result are float32, and come with 16-bit zeros that are
+# added at the end. Both then have the same cotangent, so the gradient reads the smaller.
+Total = tuple[Array, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,31 +47,22 @@ class Tiles:
 
     def read(self, x: Array, place: Sequence[Array]) -> Array:
         box = self.axes.join((1,), tuple(t.inside for t in self.tilings), self.channels(x))
-        numbers = lax.GatherDimensionNumbers(self._cell, (0,), self._indexed)
+        numbers = lax.GatherDimensionNumbers(*self._numbers)
         tiles = lax.gather(x, self._starts(place), numbers, box, mode="promise_in_bounds")
         return self._pad(tiles, 1)
 
-    def reader(self, x: Array) -> Callable[[Sequence[Array]], Array]:
-        """`read` for a loop, in which the time to read a 16-bit tile must not depend on `x`'s size.
+    def reader(self, x: Array) -> narrow.Read:
+        return narrow.reader(lambda a: functools.partial(self.read, a), x)
 
-        The values come from the bits of `x`, and the derivative from a float32 copy. That copy is
-        only made for a gradient, which is then summed in float32 too.
-        """
-        if not dtypes.is_narrow_float(x.dtype):
-            return functools.partial(self.read, x)
+    def add(self, total: Total, place: Sequence[Array], tiles: Array) -> Total:
+        def cut(place: Any, cts: Any) -> list[Array]:
+            return [cts[0], self._pad(self.reader(cts[0])(place), -1).astype(dtypes.FLOAT32)]
 
-        @jax.custom_jvp
-        def read(wide: Array, bits: Array, place: Sequence[Array]) -> Array:
-            return from_bits(self.read(bits, place), dtype)
-
-        read.defjvps(lambda tangent, _, *a: self.read(tangent, a[2]).astype(dtype), None, None)
-        dtype = x.dtype
-        return functools.partial(read, x.astype(dtypes.FLOAT32), as_bits(lax.stop_gradient(x)))
-
-    def add(self, total: Array, place: Sequence[Array], tiles: Array) -> Array:
+        sums, *zeros = total
+        *zeros, tiles = narrow.transposed_as(cut, place, [*zeros, tiles]) if zeros else [tiles]
         # Unlike a dynamic update's, a scatter's transpose touches only the tile.
-        numbers = lax.ScatterDimensionNumbers(self._cell, (0,), self._indexed)
-        return lax.scatter_add(total, self._starts(place), tiles, numbers, mode="promise_in_bounds")
+        at, numbers = self._starts(place), lax.ScatterDimensionNumbers(*self._numbers)
+        return lax.scatter_add(sums, at, tiles, numbers, mode="promise_in_bounds"), *zeros
 
     def weigh(self, tiles: Array, place: Sequence[Array], blend: str, counted: Array) -> Array:
         """The share of each tile in the result. Tiles that are not `counted` have none."""
@@ -94,13 +89,9 @@ class Tiles:
         return self.axes.split("fn's result", like.shape)[1]
 
     @property
-    def _cell(self) -> Shape:
-        return tuple(range(1, self.axes.rank + 2))
-
-    @property
-    def _indexed(self) -> Shape:
-        first = self.axes.first_spatial_axis(self.axes.rank + 2)
-        return (0, *range(first, first + self.axes.rank))
+    def _numbers(self) -> tuple[Shape, Shape, Shape]:
+        first, rank = self.axes.first_spatial_axis(self.axes.rank + 2), self.axes.rank
+        return tuple(range(1, rank + 2)), (0,), (0, *range(first, first + rank))
 
     def _starts(self, place: Sequence[Array]) -> Array:
         return jnp.stack([place[0], *map(TiledAxis.start, self.tilings, place[1:])], -1)

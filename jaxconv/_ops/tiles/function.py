@@ -19,9 +19,10 @@ from jaxconv._ops.options import choice, integer, per_axis, require_static, size
 from jaxconv._ops.programs import compiled
 from jaxconv._ops.tiles import on_host
 from jaxconv._ops.tiles.axis import Blend, TiledAxis
-from jaxconv._ops.tiles.batches import Tiles
+from jaxconv._ops.tiles.batches import Tiles, Total
 from jaxconv._ops.tiles.job import Job, Result
 from jaxconv._primitive import autodiff
+from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import ceil_div
 
 
@@ -108,9 +109,10 @@ def _run(fn: Any, tiles: Tiles, scale: Any, blend: str, x: Array) -> Any:
     """`map_tiles` on one batch axis."""
     job = Job.of(fn, tiles, scale, blend, x, x.shape[0])
 
-    def zeros(result: Result) -> Array:
+    def zeros(result: Result) -> Total:
         axes = tuple(jax.typeof(result.like).manual_axis_type.varying)
-        return autodiff.vary(jnp.zeros(result.shape(x.shape[:1]), result.summed), axes)
+        types = [result.summed] + [result.dtype] * dtypes.is_narrow_float(result.dtype)
+        return tuple(autodiff.vary(jnp.zeros(result.shape(x.shape[:1]), t), axes) for t in types)
 
     totals, read = list(map(zeros, job.results)), job.source.reader(x)
 
@@ -118,14 +120,15 @@ def _run(fn: Any, tiles: Tiles, scale: Any, blend: str, x: Array) -> Any:
     def shares(first: Array) -> list[Array]:
         return job.shares(read(job.place(first)), first)
 
-    def step(totals: list[Array], first: Array) -> tuple[list[Array], None]:
+    def step(totals: list[Total], first: Array) -> tuple[list[Total], None]:
         parts = zip(job.results, totals, shares(first))
         return [r.tiles.add(total, job.place(first), share) for r, total, share in parts], None
 
-    if any(total.size for total in totals):
+    if any(total[0].size for total in totals):
         firsts = tiles.batch_size * lax.iota(np.int32, ceil_div(job.count, tiles.batch_size))
         totals, _ = lax.scan(step, totals, firsts)
-    return jax.tree.unflatten(job.tree, [a.astype(r.dtype) for a, r in zip(totals, job.results)])
+    results = (sum(rest, sums.astype(r.dtype)) for (sums, *rest), r in zip(totals, job.results))
+    return jax.tree.unflatten(job.tree, results)
 
 
 def _on_each_device(run: Callable[[Array], Any], batch_axes: int, x: Array) -> Any:
