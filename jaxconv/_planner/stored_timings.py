@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -48,10 +47,7 @@ def read(path: Path, plans: Sequence[Plan]) -> dict[str, float] | None:
 
 
 def write(path: Path, seconds: dict[str, float]) -> None:
-    """Writes atomically, for other processes. A folder that is read-only is no error."""
+    """A folder that is read-only is no error. A reader that meets half a file measures again."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            draft.write_text(json.dumps(seconds))
-            draft.replace(path)
+        path.write_text(json.dumps(seconds))

@@ -9,6 +9,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxconv._arrays.gather import along_axis
 from jaxconv._primitive import windowed
 from jaxconv._spec.sizes import Shape
@@ -66,8 +68,8 @@ def _choosing(rule: AxisRule) -> AxisRule:
 
 
 def _along(name: str) -> AxisRule:
-    """For an operation that keeps the axes, and whose parameter `name` is one of them."""
-    return lambda order, _, params: Reordered({name: order[params[name]]}, order)
+    """For an operation that keeps the axes, and whose parameter `name` is one or more of them."""
+    return lambda order, _, p: Reordered({name: jax.tree.map(order.__getitem__, p[name])}, order)
 
 
 def _dropping(name: str) -> AxisRule:
@@ -78,10 +80,6 @@ def _dropping(name: str) -> AxisRule:
         return Reordered({name: tuple(sorted(order[axis] for axis in params[name]))}, _ranks(kept))
 
     return rule
-
-
-def _rev(order: Shape, _: list[Shape], params: Params) -> Reordered:
-    return Reordered({"dimensions": tuple(order[axis] for axis in params["dimensions"])}, order)
 
 
 def _gather(order: Shape, shapes: list[Shape], params: Params) -> Reordered | None:
@@ -145,7 +143,7 @@ RULES: dict[str, AxisRule] = {
     "pad": _per_axis("padding_config"),
     "concatenate": _along("dimension"),
     "split": _along("axis"),
-    "rev": _rev,
+    "rev": _along("dimensions"),
     "gather": _gather,
     "squeeze": _dropping("dimensions"),
     "broadcast_in_dim": _broadcast,

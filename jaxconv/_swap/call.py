@@ -15,23 +15,38 @@ from jaxconv._swap.interception import Interceptor
 from jaxconv._swap.report import Recorder, Report
 
 
-def run(interceptor: Interceptor, fn: Any, args: Any, kwargs: Any) -> Any:
-    """`fn` is a callable as `held.hold` returns it."""
-    args, kwargs = jax.tree.map(_from_numpy, (args, kwargs), is_leaf=state.is_node)
-    return state.carry_across(interceptor.call, _apply, (fn, args, kwargs))
+class Wrapper:
+    """`_held` is the callable that it wraps, as `held.hold` returns it."""
 
+    __slots__ = ("__weakref__", "_interceptor")
+    __wrapped__: Any
+    _held: Any
+    _interceptor: Interceptor
 
-def explain(interceptor: Interceptor, fn: Any, args: Any, kwargs: Any) -> Report:
-    leaves, structure = jax.tree.flatten(state.detach((fn, args, kwargs)))
-    leaves, recorder = list(map(_from_numpy, leaves)), Recorder(interceptor.replacer.planning)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = jax.tree.map(_from_numpy, (args, kwargs), is_leaf=state.is_node)
+        return state.carry_across(self._interceptor.call, _apply, (self._held, args, kwargs))
 
-    def trace(arrays: dict[int, Any]) -> None:
-        traced = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
-        _apply(state.attach(jax.tree.unflatten(structure, traced)))
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        """Lists a call's convolutions and poolings: their source, and plan or why they are left.
 
-    arrays = {i: a for i, a in enumerate(leaves) if isinstance(a, jax.Array | jax.ShapeDtypeStruct)}
-    jax.make_jaxpr(functools.partial(Interceptor(recorder, exhaustive=True).call, trace))(arrays)
-    return Report(tuple(recorder.found))
+        `jax.ShapeDtypeStruct`s may stand for arrays. The call is only traced, so no state changes.
+        """
+        leaves, structure = jax.tree.flatten(state.detach((self._held, args, kwargs)))
+        leaves = list(map(_from_numpy, leaves))
+        recorder = Recorder(self._interceptor.replacer.planning)
+
+        def trace(arrays: dict[int, Any]) -> None:
+            traced = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+            _apply(state.attach(jax.tree.unflatten(structure, traced)))
+
+        is_array = jax.Array | jax.ShapeDtypeStruct
+        arrays = {i: a for i, a in enumerate(leaves) if isinstance(a, is_array)}
+        jax.make_jaxpr(lambda a: Interceptor(recorder, exhaustive=True).call(trace, a))(arrays)
+        return Report(tuple(recorder.found))
+
+    def __repr__(self) -> str:
+        return f"swap({self.__wrapped__!r})"
 
 
 def for_pickle(fn: Any, planning: Planning) -> Any:

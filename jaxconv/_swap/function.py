@@ -11,18 +11,16 @@ import jax
 
 from jaxconv._swap import call, held, state
 from jaxconv._swap.interception import Interceptor
-from jaxconv._swap.report import Report
 
 # What `inspect` reads from a function or a method.
 _PARTS = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__", "__self__")
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class SwappedFunction:
+class SwappedFunction(call.Wrapper):
     """A function that is also a pytree, and whose `explain` binds along with it."""
 
-    __slots__ = ("__dict__", "__weakref__", "_held", "_interceptor")
-    __wrapped__: Any
+    __slots__ = ("__dict__", "_held")
 
     def __init__(self, fn: Any, interceptor: Interceptor) -> None:
         self._set(held.hold(fn), interceptor)
@@ -33,16 +31,6 @@ class SwappedFunction:
         # Decorators such as `nn.compact` leave marks on a function.
         marks = ("__dict__",) if inspect.isfunction(plain) or inspect.ismethod(plain) else ()
         functools.update_wrapper(self, plain, updated=marks)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return call.run(self._interceptor, self._held, args, kwargs)
-
-    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """Lists a call's convolutions and poolings: their source, and plan or why they are left.
-
-        `jax.ShapeDtypeStruct`s may stand for arrays. The call is only traced, so no state changes.
-        """
-        return call.explain(self._interceptor, self._held, args, kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -76,9 +64,6 @@ class SwappedFunction:
         """A method or a partial that holds arrays or state equals only itself."""
         leaves, structure = jax.tree.flatten(self._held, state.is_node)
         return id(self) if leaves else (structure, self._interceptor)
-
-    def __repr__(self) -> str:
-        return f"swap({self.__wrapped__!r})"
 
     def __reduce__(self) -> Any:
         """A decorated function is pickled by name, since its name now means the swapped one."""

@@ -8,27 +8,18 @@ import jax
 
 from jaxconv._swap import call, held
 from jaxconv._swap.interception import Interceptor
-from jaxconv._swap.report import Report
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class SwappedModel:
+class SwappedModel(call.Wrapper):
     """A proxy with the model's attributes, leaves and paths. It hashes by identity, for `jit`."""
 
-    __slots__ = ("__weakref__", "__wrapped__", "_interceptor")
-    __wrapped__: Any
-    _interceptor: Interceptor
+    __slots__ = ("__wrapped__",)
+    _held = property(lambda self: held.hold(self.__wrapped__))
 
     def __init__(self, model: Any, interceptor: Interceptor) -> None:
         object.__setattr__(self, "__wrapped__", model)
         object.__setattr__(self, "_interceptor", interceptor)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return call.run(self._interceptor, held.hold(self.__wrapped__), args, kwargs)
-
-    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """Lists the convolutions and poolings of a call, with their plans."""
-        return call.explain(self._interceptor, held.hold(self.__wrapped__), args, kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -60,9 +51,6 @@ class SwappedModel:
 
     def __bool__(self) -> bool:
         return bool(self.__wrapped__)
-
-    def __repr__(self) -> str:
-        return f"swap({self.__wrapped__!r})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return call.for_pickle(self.__wrapped__, self._interceptor.replacer.planning)

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jaxconv
-from jaxconv._ops.arguments import Compute, forward_problem
+from jaxconv._ops.arguments import Compute, layer_problem
 from jaxconv._ops.conv import run_pass
 from jaxconv._spec.kernel_form import KernelForm
 from jaxconv.compat import lax as compat_lax
@@ -41,7 +41,7 @@ def check(rng, form, algorithm, kernel, stride, groups, batch):
     x, dy = random(rng, (batch, 5, 7, kernel[2] * groups)), random(rng, (batch, *w.out, kernel[3]))
     kernel = random(rng, kernel)
     compute = Compute.parse(groups, None, None, algorithm, None, True)
-    p, axes = forward_problem(x, kernel, (stride, w.padding, 1, "zeros"), "channels_last", compute)
+    p, axes = layer_problem(x, kernel, (stride, w.padding, 1, "zeros"), "channels_last", compute)
     # The outer `jit` would hide a change of platform.
     f = functools.partial(run_pass.__wrapped__, p.replace(kernel_form=form), axes)
     y, dx, dw = reference.passes(x, kernel, dy, w, groups)
