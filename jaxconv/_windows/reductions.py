@@ -94,9 +94,9 @@ def spread(dy: Array, won: Array | None, g: Geometry, target: Target) -> Array:
     if few_channels and g.unit_stride and target.is_cpu:
         return _spread_mirrored(dy, won, g, target)
     overlap = math.prod(map(ceil_div, g.kernel, g.stride))
-    # On long rows a gather is faster, unless large windows lie side by side.
-    by_cell = overlap <= UNROLL if few_channels else overlap == 1 and g.taps > 9
-    if by_cell and max(g.dilation) == 1:
+    # A gather is faster on long rows, and for the winners of windows that lie side by side.
+    apart = overlap == 1 and won is None and (few_channels or g.taps > 9)
+    if (apart or (few_channels and 1 < overlap <= UNROLL)) and max(g.dilation) == 1:
         return _spread_by_cell(dy, won, g, target)
     return materialize(lambda: _spread_by_gather(dy, won, g), target)
 
@@ -117,10 +117,8 @@ def _spread_by_cell(dy: Array, won: Array | None, g: Geometry, target: Target) -
     n, channels = dy.shape[0], dy.shape[-1]
     counts = tuple(map(ceil_div, g.kernel, g.stride))
     cells = [out + count - 1 for out, count in zip(g.out, counts)]
-    shape, within = (
-        (*loops.interleave((n, *g.out), g.stride), channels),
-        range(2, 2 * g.rank + 1, 2),
-    )
+    shape = (*loops.interleave((n, *g.out), g.stride), channels)
+    within = range(2, 2 * g.rank + 1, 2)
     values = jnp.broadcast_to(lax.expand_dims(dy, within), shape)
     winning = None if won is None else lax.expand_dims(won, within)
 
@@ -136,7 +134,7 @@ def _spread_by_cell(dy: Array, won: Array | None, g: Geometry, target: Target) -
     def add() -> Array:
         return functools.reduce(lax.add, map(term, np.ndindex(counts)))
 
-    total = add() if won is None and max(counts) == 1 else materialize(add, target)
+    total = add() if max(counts) == 1 else materialize(add, target)
     size = list(map(operator.mul, cells, g.stride))
     margins = [(-a.low, a.size + a.low - n) for a, n in zip(g.axes, size)]
     return pad_zeros(total.reshape(n, *size, channels), margins)
