@@ -89,15 +89,6 @@ def overlap_add(
 def overlap_add_blocks(columns_of: Callable[[Block], Array], blocks: Blocks, p: Task) -> Array:
     """col2im of columns that exist one block at a time."""
     g, channels, dtype = p.geometry, p.channels, p.accumulator
-    if blocks.size[1:] == g.out:
-        images = Blocks((blocks.grid[0],), blocks.size[:1])
-
-        def whole_images(block: Block) -> Array:
-            columns = columns_of(Block([*block.start, *[0] * g.rank], blocks.size))
-            return materialize(lambda: overlap_add(columns, g, g.low, g.size, dtype), p.target)
-
-        return images.map(whole_images, (*g.size, channels), p.dtype)
-
     extent = tuple(map(min, g.footprint(blocks.size[1:]), g.size))
 
     def add(block: Block, image: Array) -> Array:

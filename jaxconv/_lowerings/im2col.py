@@ -26,7 +26,7 @@ from jaxconv._arrays.schedule import (
     gemm_counts,
     gemm_shape,
     padded_bytes,
-    wide_bytes,
+    running_total_bytes,
 )
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec.problem import PASSES, Op, Problem, Task
@@ -107,9 +107,7 @@ def _schedule(p: Task) -> Schedule:
     if p.op not in PASSES:
         return Schedule.at_once(p, copies + p.taps_first * p.nbytes("columns"))
     schedule = column_schedule(p)
-    summed_in_place = p.op is Op.INPUT_GRAD and schedule.blocks.size[1:] != p.geometry.out
-    if summed_in_place and p.dtype != p.accumulator:
-        copies += wide_bytes(p, "x")
+    copies += running_total_bytes(p, p.op is Op.INPUT_GRAD and schedule.blocks.count > 1)
     return schedule.replace(copies=copies + gemm.reordered_elements(p) * p.accumulator.itemsize)
 
 

@@ -29,8 +29,6 @@ from jaxconv._spec.target import Target
 
 _UNROLL = 32
 
-Margins = list[tuple[int, int]]
-
 
 def im2col(x: Array, p: Task, blocks: Blocks) -> Array:
     g = p.geometry
@@ -46,28 +44,17 @@ def col2im(columns: Array, p: Task, blocks: Blocks) -> Array:
 def input_grad(dy: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     g = p.geometry
     weights = kernel.reshape(-1, p.channels, p.features).swapaxes(0, 1).reshape(-1, p.features)
-    once, per_block = _margins(p, blocks)
 
     def add(block: Block, image: Array) -> Array:
         rows = gemm.rows_of(dy, block, p).reshape(-1, p.features)
-        columns = gemm.einsum("ko,mo->km", weights, rows, p)
-        columns = block.zero_repeats(
-            columns.reshape(p.channels, *g.kernel, *block.size), g.rank + 1
-        )
-        part = crop(_fold(columns, g, p.accumulator, p.target), per_block, 2)
+        columns = gemm.einsum("ko,mo->km", weights, rows, p).reshape(-1, *g.kernel, *block.size)
+        part = _fold(block.zero_repeats(columns, g.rank + 1), g, p.accumulator, p.target)
         start = [0, *(i * s for i, s in zip(block.start, (1, *g.stride)))]
         return write(image, start, read(image, start, part.shape) + part)
 
-    size = [n + lo + hi for n, (lo, hi) in zip(g.size, once)]
     # Transposed once, after the loop. Inside it, XLA would transpose the whole image per block.
-    total = blocks.fold(add, jnp.zeros((p.channels, p.batch, *size), p.accumulator))
-    return jnp.moveaxis(crop(total, once, 2), 0, -1)
-
-
-def _margins(p: Task, blocks: Blocks) -> tuple[Margins, Margins]:
-    """The padding to crop after the loop, on axes that blocks split, and from each block."""
-    axes = list(zip(_padding(p.geometry), blocks.counts[1:]))
-    return [m if n > 1 else (0, 0) for m, n in axes], [(0, 0) if n > 1 else m for m, n in axes]
+    total = blocks.fold(add, jnp.zeros((p.channels, p.batch, *_extent(g, g.out)), p.accumulator))
+    return jnp.moveaxis(crop(total, _padding(g), 2), 0, -1)
 
 
 def _extent(g: Geometry, windows: Shape) -> Shape:
@@ -133,9 +120,8 @@ def _fold(columns: Array, g: Geometry, dtype: np.dtype, target: Target) -> Array
 
         def term(window: list[Array], tap: Index, covered: Array) -> Array:
             covered = lax.broadcast_to_rank(covered, len(shape))
-            return take_pixels(rows, [plane, tap, last_tap, example, *window], covered).astype(
-                dtype
-            )
+            at = [plane, tap, last_tap, example, *window]
+            return take_pixels(rows, at, covered).astype(dtype)
 
         return sum_over_windows(g, windows[:-1], pixels, term)
 
