@@ -7,7 +7,7 @@ operands and saturated sums. Floats also hold a NaN, which must stay in its wind
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -41,10 +41,7 @@ _RANGES = {
 }
 
 
-class _Case(NamedTuple):
-    call: Callable[..., jax.Array]
-    operands: tuple[Any, ...]
-    expected: Any
+_Case = tuple[Callable[..., jax.Array], Any, Any]  # A call, its operands, and the right result.
 
 
 def _operands(dtype: str, *shapes: Shape) -> tuple[Any, Any]:
@@ -78,13 +75,13 @@ def _convolution(
     bias = [np.arange(features, dtype="float32") * 1001] if of_bytes else []
     options: dict[str, Any] = {"g": g, "groups": groups, "dtype": result, "order": order}
     operands = x, kernel.transpose(KernelForm(order).axes(g.rank)), *bias
-    return _Case(functools.partial(onednn.convolution, **options), operands, expected + sum(bias))
+    return functools.partial(onednn.convolution, **options), operands, expected + sum(bias)
 
 
 def _matmul(batch: Shape, transposed: bool) -> _Case:
     a, b = _operands("float32", (*batch, 71, 71), (*batch, 71, 37))
     expected = (a.swapaxes(-1, -2) if transposed else a) @ b
-    return _Case(functools.partial(onednn.matmul, transposed=transposed), (a, b), expected)
+    return functools.partial(onednn.matmul, transposed=transposed), (a, b), expected
 
 
 def main(call: str) -> None:
@@ -92,15 +89,13 @@ def main(call: str) -> None:
         cases = [_matmul((), True), _matmul((3,), False), _matmul((3,), True)]
     else:
         cases = [_convolution(call, *layer) for layer in _LAYERS[call]]
-    operands = [case.operands for case in cases]
+    calls, operands, expected = zip(*cases)
 
     def agrees(program: Any) -> bool:
-        pairs = zip(program(operands), cases)
-        return all(
-            np.array_equal(np.asarray(y, float), case.expected, equal_nan=True) for y, case in pairs
-        )
+        pairs = zip(program(operands), expected)
+        return all(np.array_equal(np.asarray(y, float), e, equal_nan=True) for y, e in pairs)
 
-    jitted = jax.jit(lambda operands: [case.call(*each) for case, each in zip(cases, operands)])
+    jitted = jax.jit(lambda operands: [call(*each) for call, each in zip(calls, operands)])
     program = jitted.lower(operands).compile()
     right = agrees(program)
     print("check: agrees" if right else "check: differs", flush=True)

@@ -86,13 +86,9 @@ def pass_types(a: Any, b: Any, preferred: DTypeLike | None) -> tuple[np.dtype, n
             f"preferred_element_type={result} cannot hold sums of {operand}. "
             "Ask for a type of the same kind, and convert the result."
         )
-    if kind(result) > kind(operand):
-        operand = accumulator(result, result) if kind(operand) == INTEGER else _complex(operand)
-    return operand, result
-
-
-def _complex(real: np.dtype) -> np.dtype:
-    return np.dtype("complex128" if real.itemsize == 8 else "complex64")
+    if kind(operand) == FLOAT < kind(result):
+        return promoted(operand, np.dtype("complex64")), result
+    return accumulator(result, result) if kind(operand) < kind(result) else operand, result
 
 
 def is_narrow_float(dtype: np.dtype) -> bool:

@@ -84,7 +84,7 @@ def swap(
             f"fn must be callable, got {type(fn).__name__}. Pass a function, a model, or a method "
             "such as model.apply."
         )
-    if flax_module.is_module(fn):
+    if flax_module.base_of(fn):
         return flax_module.swapped(fn, planning)
     is_function = inspect.isroutine(fn) or isinstance(fn, functools.partial | type)
     return (SwappedFunction if is_function else SwappedModel)(fn, Interceptor(Replacer(planning)))

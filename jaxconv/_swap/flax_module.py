@@ -24,18 +24,14 @@ from jaxconv._swap.report import Report
 _ORIGINALS: dict[int, Any] = {}
 
 
-def _base(value: Any) -> Any:
+def base_of(value: Any) -> Any:
     """The `Module` class that `value` derives from, or None. Flax is no dependency."""
     bases = (sys.modules[name].Module for name in ("flax.linen", "flax.nnx") if name in sys.modules)
     return next((base for base in bases if isinstance(value, base)), None)
 
 
-def is_module(value: Any) -> bool:
-    return _base(value) is not None
-
-
 def swapped(model: Any, planning: Planning) -> Any:
-    view = _view(model, _subclass(model.__class__, _base(model), planning))
+    view = _view(model, _subclass(model.__class__, base_of(model), planning))
     _ORIGINALS[id(view)] = model
     weakref.finalize(view, _ORIGINALS.pop, id(view))
     return view

@@ -4,7 +4,6 @@ An NNX object may be changed only under the trace that made it, so the function 
 share what the originals share. Flax is no dependency: unless it is imported, there are no objects.
 """
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -24,17 +23,18 @@ def is_node(value: Any) -> bool:
 
 def detach(tree: Any) -> Any:
     """`tree` with plain pytrees in place of its objects."""
-    return _nnx().to_tree(tree) if _nodes(tree) else tree
+    return _nnx().to_tree(tree) if _find(is_node, tree) else tree
 
 
 def attach(tree: Any) -> Any:
     """The inverse of `detach`, with new objects."""
-    return _nnx().from_tree(tree) if _detached(tree) else tree
+    detached = _find(lambda value: isinstance(value, _nnx().NodeStates), tree)
+    return _nnx().from_tree(tree) if detached else tree
 
 
 def carry_across(enter: Callable[..., Any], fn: Callable[[Any], Any], inputs: Any) -> Any:
     """`fn(inputs)` under the trace that `enter` starts."""
-    if not _nodes(inputs):  # `fn` may still make objects, and return them.
+    if not _find(is_node, inputs):  # `fn` may still make objects, and return them.
         return attach(enter(lambda: detach(fn(inputs))))
     nnx = _nnx()
     tag = object()
@@ -61,31 +61,18 @@ def _merge(context: Any, path: Any, prefix: Any, split: Any) -> Any:
     return context.unflatten(split.graphdef, *split.states)
 
 
-def _nodes(tree: Any) -> list[Any]:
-    return _find(is_node, tree)
-
-
-def _detached(tree: Any) -> list[Any]:
-    return _find(lambda value: isinstance(value, _nnx().NodeStates), tree)
-
-
 def _find(wanted: Callable[[Any], bool], tree: Any) -> list[Any]:
     return [] if _nnx() is None else list(filter(wanted, jax.tree.leaves(tree, wanted)))
 
 
 def _as_graph(f: Callable[..., Any], *args: Any) -> Any:
     """Keeps shared state shared. Flax 0.12.4 always does, and has no option for it."""
-    return f(*args, graph=True) if _takes_graph(f) else f(*args)
-
-
-@functools.cache
-def _takes_graph(f: Callable[..., Any]) -> bool:
-    return "graph" in inspect.signature(f).parameters
+    return f(*args, graph=True) if "graph" in inspect.signature(f).parameters else f(*args)
 
 
 def _snapshots(tree: Any) -> list[tuple[Any, Any]]:
     """The state of each outermost object, and of each variable in one."""
-    nnx, roots = _nnx(), _nodes(tree)
+    nnx, roots = _nnx(), _find(is_node, tree)
     variables = [v for _, v in _as_graph(nnx.iter_graph, roots) if isinstance(v, nnx.Variable)]
     return [(node, _snapshot(node)) for node in (*roots, *variables)]
 

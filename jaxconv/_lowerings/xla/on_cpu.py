@@ -57,32 +57,23 @@ def counts(p: Task, _: Schedule) -> Counts:
             "xla_strided_element": p.elements("columns"),
             "xla_strided_tap": p.known_batch * g.pixels * g.taps,
         }
-    mirroring = {"mirrored_weight": copied_weights(p)}
+    counts: Counts = {"mirrored_weight": copied_weights(p)}
     p = p.mirrored() if p.op is Op.INPUT_GRAD else p
     g, sizes = p.geometry, (p.windows, g.taps, p.group_channels)
     if not _takes_ynn(p):
         library = "eigen_3d" if g.rank > 2 else "eigen_grouped" if p.groups > 1 else "eigen"
-        return (
-            mirroring
-            | _of_library(library, p, *sizes)
-            | {
-                "eigen_2d_tap": p.windows * p.groups * g.taps * (g.rank > 1),
-                "eigen_dilated_tap": p.windows * p.groups * g.taps * (max(g.dilation) > 1),
-            }
-        )
+        taps = p.windows * p.groups * g.taps
+        counts["eigen_2d_tap"] = taps * (g.rank > 1)
+        counts["eigen_dilated_tap"] = taps * (max(g.dilation) > 1)
+        return _of_library(library, p, *sizes) | counts
     # YNNPACK takes 16 features at a time. For each row, it copies all that the windows span.
     library = "ynn_grouped" if p.groups > 1 else "ynn"
     if p.groups == g.dilation[1] == 1:  # The taps of a row are then one run of memory.
         sizes = p.windows, g.kernel[0], g.kernel[1] * p.channels
     weights = g.taps * p.channels * 16 * ceil_div(p.group_features, 16)
-    return (
-        mirroring
-        | _of_library(library, p, *sizes)
-        | {
-            f"{library}_product": p.windows * weights,
-            "ynn_spanned_element": p.windows // g.out[1] * g.span[0] * g.padded[1] * p.channels,
-        }
-    )
+    counts[f"{library}_product"] = p.windows * weights
+    counts["ynn_spanned_element"] = p.windows // g.out[1] * g.span[0] * g.padded[1] * p.channels
+    return _of_library(library, p, *sizes) | counts
 
 
 def _of_library(name: str, p: Task, windows: int, taps: int, channels: int) -> Counts:
