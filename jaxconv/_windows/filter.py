@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -47,14 +48,14 @@ class Filter:
             return self(x[None], Geometry((Axis(1, 1),)), fill, *numbers)[0]
         wide = Geometry(tuple(a for a in g.axes if not a.plain))
         wide.check_copy(wide.reach, 2**21 if self.in_float64 else 2**22).check()
-        given = map(_in_parts, (fill, *numbers)) if self.in_float64 else (fill, *numbers)
-        return _run(self, g, x, *given)
+        with jax.enable_x64(True) if self.in_float64 else nullcontext():
+            return _run(self, g, x, fill, *numbers)
 
     def program(self, target: Target, g: Geometry, x: Array, *numbers: Array) -> list[Array]:
         dtype = np.dtype(np.float64) if self.in_float64 else dtypes.widened(x.dtype)
         with dtypes.enabled(dtype):
             if self.in_float64:
-                numbers = tuple(materialize(_joined, target, a) for a in numbers)
+                numbers = tuple(a.astype(dtype) for a in numbers)
             images = extend(x, g)
             if dtype != x.dtype:  # Fused with the padding, the conversion would not be vectorised.
                 images = materialize(lambda a: a.astype(dtype), target, images)
@@ -78,23 +79,3 @@ def _run(f: Filter, g: Geometry, x: Array, *numbers: Array) -> Array:
     operands = jax.lax.stop_gradient(operands) if f.in_float64 else operands
     cell, held = windowed.Cell(g.size, f.dtype), functools.partial(f.held, x.dtype.itemsize)
     return windowed.run("filtering", f.program, g, roles, cell, *operands, held=held)
-
-
-def _in_parts(a: Any) -> Any:
-    """Numbers that add up to `a` along a new last axis, and which JAX does not narrow.
-
-    Three float32 hold all the bits of a float64. Its raw bits would too, but a TPU emulates
-    float64, and may refuse to reinterpret them.
-    """
-    if isinstance(a, jax.core.Tracer):
-        return a[..., None]
-    rest, parts, largest = np.array(jax.device_get(a), np.float64), [], np.finfo(np.float32).max
-    rest = np.where(np.isinf(rest), rest, rest.clip(-largest, largest))
-    for _ in range(3):
-        parts.append(rest.astype(np.float32))
-        rest = np.subtract(rest, parts[-1], out=np.zeros_like(rest), where=np.isfinite(rest))
-    return np.stack(parts, -1)
-
-
-def _joined(parts: Array) -> Array:
-    return parts.astype(np.float64).sum(-1)

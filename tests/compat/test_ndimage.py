@@ -255,6 +255,28 @@ def test_output_wraps_round_where_no_axis_is_filtered():
     )
 
 
+@pytest.mark.by_version
+def test_weights_keep_their_64_bits_in_a_program_that_is_traced_again():
+    """On a staircase, weights that were rounded to float32 change about half of the bytes."""
+    x = np.repeat(np.arange(240, dtype="uint8"), 12).reshape(2, -1)
+    options = {"sigma": 1.1, "mode": "constant", "cval": 200.1}
+    f = jax.jit(functools.partial(ndimage.gaussian_filter1d, **options))
+
+    def beside_a_gradient(x):
+        return jax.grad(jax.checkpoint(lambda w: (w * f(x)).sum()))(jnp.zeros(x.shape))
+
+    programs = [
+        jax.vmap(jax.jit(lambda x: jax.lax.cond(x[0] < 255, f, lambda x: x, x))),
+        jax.vmap(lambda x: jax.lax.map(f, x[None])[0]),
+        jax.export.export(f)(x).call,
+        beside_a_gradient,
+    ]
+    for program in programs:
+        for each in (program, jax.jit(program)):
+            actual = each(jnp.asarray(x))
+            np.testing.assert_array_equal(actual, scipy.ndimage.gaussian_filter1d(x, **options))
+
+
 def test_a_tpu_reinterprets_no_bits_as_float64():
     traced = jax.jit(P(ndimage.gaussian_filter, sigma=1)).trace(shaped(9, 8, dtype="uint8"))
     lines = traced.lower(lowering_platforms=("tpu",)).as_text().splitlines()
