@@ -54,8 +54,6 @@ class Filter:
     def program(self, target: Target, g: Geometry, x: Array, *numbers: Array) -> list[Array]:
         dtype = np.dtype(np.float64) if self.in_float64 else dtypes.widened(x.dtype)
         with dtypes.enabled(dtype):
-            if self.in_float64:
-                numbers = tuple(a.astype(dtype) for a in numbers)
             images = extend(x, g)
             if dtype != x.dtype:  # Fused with the padding, the conversion would not be vectorised.
                 images = materialize(lambda a: a.astype(dtype), target, images)
@@ -76,6 +74,7 @@ def _run(f: Filter, g: Geometry, x: Array, *numbers: Array) -> Array:
     first = next((i for i, a in enumerate(g.axes) if not a.plain), g.rank - 1)
     g, roles = Geometry(g.axes[first:]), f"x{'-' * len(numbers)}y"
     operands = gathered(x, range(first, x.ndim)), *numbers
-    operands = jax.lax.stop_gradient(operands) if f.in_float64 else operands
+    if f.in_float64:
+        operands = jax.lax.stop_gradient((operands[0], *(a.astype(np.float64) for a in numbers)))
     cell, held = windowed.Cell(g.size, f.dtype), functools.partial(f.held, x.dtype.itemsize)
     return windowed.run("filtering", f.program, g, roles, cell, *operands, held=held)

@@ -1,17 +1,13 @@
 """PyTorch's arguments, checked."""
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from jaxconv._ops.names import Operand
 from jaxconv._ops.options import per_axis
 from jaxconv._spec.sizes import Shape, is_symbolic
 
 Ints = int | Sequence[int]
-Rest = ParamSpec("Rest")
-Result = TypeVar("Result")
 
 
 def ints(name: str, value: Any, rank: int, least: int) -> Shape:
@@ -40,19 +36,3 @@ def spatial_size(input: Operand, rank: int) -> Shape:
     if 0 in size:
         raise ValueError(f"input must have no empty spatial axis, got {input.shape}.")
     return size
-
-
-def by_rank(f: Callable[Concatenate[int, Rest], Result]) -> list[Callable[Rest, Result]]:
-    """From `conv(rank, ...)`, the functions `conv1d`, `conv2d` and `conv3d`."""
-
-    def in_rank(rank: int) -> Callable[Rest, Result]:
-        def function(*args: Rest.args, **kwargs: Rest.kwargs) -> Result:
-            return f(rank, *args, **kwargs)
-
-        function.__name__ = function.__qualname__ = name = f"{f.__name__.lstrip('_')}{rank}d"
-        function.__doc__ = f"`torch.nn.functional.{name}`. {f.__doc__}"
-        function.__module__ = "jaxconv.compat.torch"
-        vars(function)["__signature__"] = inspect.signature(functools.partial(f, rank))
-        return function
-
-    return [in_rank(rank) for rank in (1, 2, 3)]

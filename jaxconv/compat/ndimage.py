@@ -18,6 +18,7 @@ from jaxconv._ops.names import Values
 from jaxconv._ops.options import each_axis
 from jaxconv.compat._ndimage import filters, gaussian
 from jaxconv.compat._ndimage.arguments import by_axis, filtered_axes, like_scipy, numbers
+from jaxconv.compat._variants import variant
 
 __all__ = [
     "convolve",
@@ -35,8 +36,9 @@ __all__ = [
 ]
 
 
-@like_scipy
-def correlate(
+def _weighed(
+    flips: bool,
+    /,
     input: Values,
     weights: Values,
     output: Any = None,
@@ -46,35 +48,22 @@ def correlate(
     *,
     axes: Any = None,
 ) -> Array:
-    """`scipy.ndimage.correlate`. Concrete weights of zero are skipped, and so cost nothing.
+    """Concrete weights of zero are skipped, and so cost nothing.
 
     >>> import jax.numpy as jnp
     >>> from jaxconv.compat import ndimage
     >>> ndimage.correlate(jnp.array([[1, 2, 3], [4, 5, 6]]), [[1, 0, 10]], mode="wrap")
     Array([[23, 31, 12],
            [56, 64, 45]], dtype=int32)
+
+    `correlate` conjugates the weights, and `convolve` reverses them.
     """
-    weights = numbers(weights).conj()
-    return filters.weighed(input, weights, axes, output, mode, cval, origin, is_line=False)
+    return filters.weighed(input, weights, axes, output, mode, cval, origin, flips, is_line=False)
 
 
-@like_scipy
-def convolve(
-    input: Values,
-    weights: Values,
-    output: Any = None,
-    mode: str = "reflect",
-    cval: ArrayLike = 0.0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Array:
-    """`scipy.ndimage.convolve`: `correlate` with the weights reversed, and not conjugated."""
-    return filters.weighed(input, weights, axes, output, mode, cval, origin, True, is_line=False)
-
-
-@like_scipy
-def correlate1d(
+def _weighed_line(
+    flips: bool,
+    /,
     input: Values,
     weights: Values,
     axis: int = -1,
@@ -83,22 +72,14 @@ def correlate1d(
     cval: ArrayLike = 0.0,
     origin: int = 0,
 ) -> Array:
-    """`scipy.ndimage.correlate1d`. As in SciPy, it multiplies by weights of zero too."""
-    return filters.weighed(input, numbers(weights).conj(), axis, output, mode, cval, origin)
+    """As in SciPy, it multiplies by weights of zero too."""
+    return filters.weighed(input, weights, axis, output, mode, cval, origin, flips)
 
 
-@like_scipy
-def convolve1d(
-    input: Values,
-    weights: Values,
-    axis: int = -1,
-    output: Any = None,
-    mode: str = "reflect",
-    cval: ArrayLike = 0.0,
-    origin: int = 0,
-) -> Array:
-    """`scipy.ndimage.convolve1d`."""
-    return filters.weighed(input, weights, axis, output, mode, cval, origin, flips=True)
+correlate = like_scipy(variant(_weighed, False, "scipy.ndimage.correlate"))
+convolve = like_scipy(variant(_weighed, True, "scipy.ndimage.convolve"))
+correlate1d = like_scipy(variant(_weighed_line, False, "scipy.ndimage.correlate1d"))
+convolve1d = like_scipy(variant(_weighed_line, True, "scipy.ndimage.convolve1d"))
 
 
 @like_scipy
@@ -198,8 +179,9 @@ def uniform_filter(
     return filters.over_box(mean, input, size, output, mode, origin, axes)
 
 
-@like_scipy
-def maximum_filter(
+def _extreme(
+    largest: bool,
+    /,
     input: Values,
     size: Any = None,
     footprint: Values | None = None,
@@ -210,24 +192,12 @@ def maximum_filter(
     *,
     axes: Any = None,
 ) -> Array:
-    """`scipy.ndimage.maximum_filter`. A NaN always wins, and one pixel gets the gradient."""
-    return filters.extreme(True, input, size, footprint, cval, output, mode, origin, axes)
+    """A NaN always wins, and one pixel gets the gradient."""
+    return filters.extreme(largest, input, size, footprint, cval, output, mode, origin, axes)
 
 
-@like_scipy
-def minimum_filter(
-    input: Values,
-    size: Any = None,
-    footprint: Values | None = None,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: ArrayLike = 0.0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Array:
-    """`scipy.ndimage.minimum_filter`. A NaN always wins, and one pixel gets the gradient."""
-    return filters.extreme(False, input, size, footprint, cval, output, mode, origin, axes)
+maximum_filter = like_scipy(variant(_extreme, True, "scipy.ndimage.maximum_filter"))
+minimum_filter = like_scipy(variant(_extreme, False, "scipy.ndimage.minimum_filter"))
 
 
 @like_scipy

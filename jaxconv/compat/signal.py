@@ -25,6 +25,7 @@ from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
 from jaxconv.compat._scipy import drop_in, original
 from jaxconv.compat._signal_rates import resample_poly, upfirdn
+from jaxconv.compat._variants import variant
 
 __all__ = [
     "convolve",
@@ -41,15 +42,16 @@ _BOUNDARIES = {"fill": "zeros", "wrap": "circular", "symm": "symmetric"}
 _BOUNDARIES |= {"pad": "zeros", "circular": "circular", "symmetric": "symmetric"}
 
 
-@drop_in("signal")
-def convolve(
+def _in_any_rank(
+    correlates: bool,
+    /,
     in1: Values,
     in2: Values,
     mode: str = "full",
     method: str = "auto",
     precision: PrecisionLike = None,
 ) -> Array:
-    """`scipy.signal.convolve`, for two arrays of one rank.
+    """The arrays have one rank. `correlate` is `convolve` with `in2` reversed and conjugated.
 
     >>> import jax.numpy as jnp
     >>> from jaxconv.compat import signal
@@ -60,23 +62,12 @@ def convolve(
     multiplies neither array by padding, so a NaN or an infinity stays in the sums that cover it.
     Integers are summed directly under every method, since a transform would round them.
     """
-    return _filter(*_arrays(in1, in2), _Filtering.parse(False, mode, method, precision))
+    return _filter(*_arrays(in1, in2), _Filtering.parse(correlates, mode, method, precision))
 
 
-@drop_in("signal")
-def correlate(
-    in1: Values,
-    in2: Values,
-    mode: str = "full",
-    method: str = "auto",
-    precision: PrecisionLike = None,
-) -> Array:
-    """`scipy.signal.correlate`: `convolve` with `in2` reversed and conjugated."""
-    return _filter(*_arrays(in1, in2), _Filtering.parse(True, mode, method, precision))
-
-
-@drop_in("signal")
-def convolve2d(
+def _in_2d(
+    correlates: bool,
+    /,
     in1: Values,
     in2: Values,
     mode: str = "full",
@@ -84,34 +75,36 @@ def convolve2d(
     fillvalue: ArrayLike = 0,
     precision: PrecisionLike = None,
 ) -> Array:
-    """`scipy.signal.convolve2d`. It sums directly, and extends `in1` as `boundary` says.
+    """It sums directly, and extends `in1` as `boundary` says.
 
     >>> import jax.numpy as jnp
     >>> from jaxconv.compat import signal
     >>> print(signal.convolve2d(jnp.array([[1, 2, 3]]), jnp.array([[1, 10]]), "same", "wrap"))
     [[31 12 23]]
+
+    `correlate2d` differs from `correlate` in two ways. Its `"same"` starts one position later along
+    an even axis of `in2`. And where `in2` is the larger, its `"valid"` conjugates `in1` instead.
     """
-    return _filter_2d(
-        in1, in2, _Filtering.parse(False, mode, "direct", precision), boundary, fillvalue
-    )
+    call = _Filtering.parse(correlates, mode, "direct", precision)._replace(late=correlates)
+    a, b = _arrays(in1, in2)
+    dtype = dtypes.promoted(a.dtype, b.dtype)
+    if a.ndim != 2:
+        raise ValueError(f"in1 and in2 must both be 2-D, got shapes {a.shape} and {b.shape}.")
+    if dtype == np.bool_:
+        raise ValueError("in1 and in2 must not both be bool. To count, pass in1.astype(int).")
+    _check_name("boundary", boundary, _BOUNDARIES)
+    padding_mode = _BOUNDARIES[boundary]
+    fill = unless_zero(fill_for("fillvalue", fillvalue, dtype)) if padding_mode == "zeros" else None
+    if call.mode != "valid":
+        return _filter(a, b, call._replace(padding_mode=padding_mode), fill)
+    y = _filter(a, b, call)
+    return y.conj() if call.correlates and b.size > a.size and jnp.iscomplexobj(y) else y
 
 
-@drop_in("signal")
-def correlate2d(
-    in1: Values,
-    in2: Values,
-    mode: str = "full",
-    boundary: str = "fill",
-    fillvalue: ArrayLike = 0,
-    precision: PrecisionLike = None,
-) -> Array:
-    """`scipy.signal.correlate2d`, which differs from `correlate` in two ways.
-
-    Its `"same"` starts one position later along an even axis of `in2`. And where `in2` is the
-    larger, its `"valid"` conjugates `in1` instead.
-    """
-    call = _Filtering.parse(True, mode, "direct", precision)._replace(late=True)
-    return _filter_2d(in1, in2, call, boundary, fillvalue)
+convolve = drop_in("signal")(variant(_in_any_rank, False, "scipy.signal.convolve"))
+correlate = drop_in("signal")(variant(_in_any_rank, True, "scipy.signal.correlate"))
+convolve2d = drop_in("signal")(variant(_in_2d, False, "scipy.signal.convolve2d"))
+correlate2d = drop_in("signal")(variant(_in_2d, True, "scipy.signal.correlate2d"))
 
 
 @drop_in("signal")
@@ -197,22 +190,6 @@ def _arrays(in1: Any, in2: Any) -> tuple[Array, Array]:
             f"in1 and in2 must have one rank and no empty axis, got shapes {a.shape} and {b.shape}."
         )
     return a, b
-
-
-def _filter_2d(in1: Any, in2: Any, call: _Filtering, boundary: Any, fillvalue: Any) -> Array:
-    a, b = _arrays(in1, in2)
-    dtype = dtypes.promoted(a.dtype, b.dtype)
-    if a.ndim != 2:
-        raise ValueError(f"in1 and in2 must both be 2-D, got shapes {a.shape} and {b.shape}.")
-    if dtype == np.bool_:
-        raise ValueError("in1 and in2 must not both be bool. To count, pass in1.astype(int).")
-    _check_name("boundary", boundary, _BOUNDARIES)
-    padding_mode = _BOUNDARIES[boundary]
-    fill = unless_zero(fill_for("fillvalue", fillvalue, dtype)) if padding_mode == "zeros" else None
-    if call.mode != "valid":
-        return _filter(a, b, call._replace(padding_mode=padding_mode), fill)
-    y = _filter(a, b, call)
-    return y.conj() if call.correlates and b.size > a.size and jnp.iscomplexobj(y) else y
 
 
 @compiled(2, 3)

@@ -22,10 +22,11 @@ from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Window, choice
 from jaxconv._ops.patches import col2im, im2col
 from jaxconv._spec import dtypes
-from jaxconv._spec.axis import spans
+from jaxconv._spec.axis import Axis
 from jaxconv.compat import _torch_pools as pools
 from jaxconv.compat._torch_interpolate import interpolate
-from jaxconv.compat._torch_options import Ints, by_rank, check_ndim, ints, window_options
+from jaxconv.compat._torch_options import Ints, check_ndim, ints, window_options
+from jaxconv.compat._variants import by_rank
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -124,9 +125,8 @@ def _conv_transpose(
             f"got {output_padding}."
         )
     options["padding"] = [(p, p - e) for p, e in zip(options["padding"], extra)]
-    extents = spans(weight.shape[2:], options["dilation"])
-    axes = zip(input.shape[-rank:], options["stride"], extents, options["padding"])
-    size = [(n - 1) * s + span - sum(pair) for n, s, span, pair in axes]
+    axes = map(Axis, input.shape[-rank:], weight.shape[2:], options["stride"], options["dilation"])
+    size = [a.footprint(a.size) - sum(pair) for a, pair in zip(axes, options["padding"])]
     if min(size) == 0:  # `conv_transpose` refuses an empty result unless its size is named.
         options["output_shape"] = size
     options |= {"groups": groups, "algorithm": algorithm, "workspace": workspace, "exact": exact}

@@ -257,7 +257,7 @@ def test_output_wraps_round_where_no_axis_is_filtered():
 
 @pytest.mark.by_version
 def test_weights_keep_their_64_bits_in_a_program_that_is_traced_again():
-    """On a staircase, weights that were rounded to float32 change about half of the bytes."""
+    """On a staircase, weights that were rounded to float32 change some of the bytes."""
     x = np.repeat(np.arange(240, dtype="uint8"), 12).reshape(2, -1)
     options = {"sigma": 1.1, "mode": "constant", "cval": 200.1}
     f = jax.jit(functools.partial(ndimage.gaussian_filter1d, **options))

@@ -12,13 +12,14 @@ from jax import Array, lax
 from jaxconv._arrays.loops import Index, entry, materialize, positions, repeat
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.walk import Taps, walk
+from jaxconv._ops.layout import Layout
+from jaxconv._ops.pool import functions as pools
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
 from jaxconv._windows import large_windows, reductions
 from jaxconv._windows.filter import Filter
-from jaxconv._windows.pool import Pool
 
 _LARGEST_NETWORK = 49  # A network is unrolled, so a larger window takes a loop over bits.
 _LONG_LINE = 170  # From this many taps on one axis, counting by running sums is faster.
@@ -26,17 +27,13 @@ _LONG_LINE = 170  # From this many taps on one axis, counting by running sums is
 
 def extreme(x: Array, fill: Any, g: Geometry, largest: bool) -> Array:
     """The maximum or the minimum of whole windows, by a pool."""
-    return Filter(_maximum if largest else _minimum, x.dtype)(x, g, fill)
+    return Filter(_extreme, x.dtype, (largest,))(x, g, fill)
 
 
-def _maximum(images: Array, g: Geometry, _: Target) -> Array:
-    pool = Pool()
-    return pool.run(pool.maximum, g, images.dtype, lax.stop_gradient(images), images)
-
-
-def _minimum(images: Array, g: Geometry, target: Target) -> Array:
+def _extreme(images: Array, g: Geometry, _: Target, largest: bool) -> Array:
     reverse = lax.neg if dtypes.kind(images.dtype) == dtypes.FLOAT else lax.bitwise_not
-    return reverse(_maximum(reverse(images), g, target))
+    y = pools.maximum(g, Layout(False, g.rank), images if largest else reverse(images))
+    return y if largest else reverse(y)
 
 
 def ranked(x: Array, fill: Any, g: Geometry, taps: tuple[int, ...], rank: int) -> Array:

@@ -33,20 +33,20 @@ def weighed(
     if not (jnp.iscomplexobj(x) or jnp.iscomplexobj(weights)):
         _require_real(dtype)
     g, flat = windows(x, axes, weights.shape, origin, mode), weights.ravel()
-    if flips:
-        flat, g = flat[::-1], g.map(lambda a: a.replace(low=a.high, high=a.low))
+    flat = flat[::-1] if flips else flat.conj()
+    g = g.map(lambda a: a.replace(low=a.high, high=a.low)) if flips else g
     concrete, taps = isinstance(flat, np.ndarray), None
     if concrete and not is_line and not (kept := abs(flat) > np.finfo(float).eps).all():
         taps = tuple(np.flatnonzero(kept).tolist())  # SciPy skips zeros, but not on a line.
     if dtypes.kind(dtype) < dtypes.FLOAT:
-        return integers.weighted_sum(x, flat, g, dtype, cval, taps, concrete and is_line)
+        return integers.weighted_sum(x, flat, g, dtype, numbers(cval), taps, concrete and is_line)
     x = x.astype(dtypes.promoted(x.dtype, dtype))
     return linear.weighted_sum(x, flat, g, fill(cval, x, g), taps).astype(dtype)
 
 
 def mean(cval: Any, x: Array, g: Geometry, dtype: np.dtype) -> Array:
     if dtypes.kind(dtype) < dtypes.FLOAT:
-        return integers.mean(x, g, dtype, cval)
+        return integers.mean(x, g, dtype, numbers(cval))
     x = x.astype(dtypes.promoted(x.dtype, dtype))
     return linear.mean(x, g, fill(cval, x, g)).astype(dtype)
 
