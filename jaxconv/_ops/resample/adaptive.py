@@ -81,7 +81,7 @@ def _along(locates: bool, x: Array, axis: int, windows: band.Band) -> Array:
     n, m, k = windows.size, windows.out, windows.width
 
     def pixel(i: Any) -> Any:
-        return (windows.first(i % m) + i // m).clip(max=((i % m + 1) * n - 1) // m)
+        return (windows.first(i % m) + i // m).clip(max=((i.astype("i8") % m + 1) * n - 1) // m)
 
     def held(_: Target, g: Geometry) -> int:
         return 12 * m * k * g.size[1]

@@ -16,7 +16,7 @@ from scipy import sparse  # type: ignore[import-untyped]
 from jaxconv._spec.sizes import ceil_div
 
 Filter = Callable[[Any], Any]  # From distances in pixels to weights.
-Place = Callable[[Any], Any]  # From the numbers of outputs, as int64, to where they lie.
+Place = Callable[[Any], Any]  # From the numbers of outputs to where they lie.
 
 _LONGEST_TABLE = 750_000
 
@@ -45,8 +45,8 @@ class Band:
 
     def rows(self, outputs: Any) -> tuple[Any, Any]:
         """Pixels and weights, both `(width, n)`. A pixel beyond an edge stands for that edge."""
-        xp = _xp(outputs)
-        pixels = self.first(outputs).astype(np.int64) + xp.arange(self.width)[:, None]
+        xp, first = _xp(outputs), self.first(outputs)  # Few CPUs convert int64 a vector at a time.
+        pixels = first.astype(np.int32) + xp.arange(self.width, dtype=np.int32)[:, None]
         weights = self.weigh(outputs, pixels) if self.weigh else xp.ones(pixels.shape)
         # sin(pi) is not quite zero.
         return pixels.clip(0, self.size - 1), xp.where(abs(weights) > 1e-12, weights, 0)
@@ -88,9 +88,9 @@ def sums(size: int, out: int) -> Band:
     width = ceil_div(size + out - math.gcd(size, out), out)
 
     def weigh(i: Any, j: Any) -> Any:
-        return 1.0 * (j * out < (i + 1) * size)
+        return 1.0 * (j.astype(np.int64) * out < (i.astype(np.int64) + 1) * size)
 
-    return Band(size, out, width, lambda i: i * size // out, weigh)
+    return Band(size, out, width, lambda i: i.astype(np.int64) * size // out, weigh)
 
 
 def boxes(size: int, out: int, scale: np.floating) -> Band:

@@ -179,7 +179,7 @@ def _along_long(
 
     def table(block: Block, part: int, dtype: Any) -> Array:
         with _like_numpy():
-            outputs = block.coordinates()[0].astype(np.int64)
+            outputs = block.coordinates()[0]
             return materialize(lambda: band.rows(outputs)[part].astype(dtype), target)
 
     def step(block: Block, total: Array) -> Array:
