@@ -51,29 +51,19 @@ class TiledAxis:
         Tiles far from both ends have the same weights. So the sums are taken on a shorter axis
         that has only a few such tiles, and the program holds no constant as long as the input.
         """
+        at, starts = np.arange(self.inside, dtype=np.int32), self.start(numbers)[:, None]
+        if blend == "crop":  # A pixel comes from the tile whose centre is nearest, or the first.
+            before, after = (self.start(numbers + i)[:, None] - starts for i in (-1, 1))
+            twice = jnp.asarray(2 * at[None] - (self.tile - 1))  # Twice the offset from the centre.
+            return ((twice > before) | (starts == 0)) & ((twice <= after) | (after == 0))
         margin = ceil_div(self.tile, self.step)
         skipped = max(self.count - 2 * margin - 2, 0)
         short = dataclasses.replace(self, size=self.size - skipped * self.step)
         numbers = jnp.minimum(numbers, jnp.maximum(margin, numbers - skipped))
-        starts = np.minimum(np.arange(short.count) * self.step, short.last_start)
-        at = np.arange(self.inside)
-
-        def under_tiles(values: np.ndarray) -> Array:
-            row = jnp.zeros_like(numbers)
-            return take_runs(jnp.asarray(values[None]), row, short.start(numbers), self.inside)
-
-        if blend == "crop":
-            # A pixel comes from the tile in which it lies deepest, or the first such.
-            depth = np.minimum(at, self.tile - 1 - at)
-            deepest, owner = np.full(short.size, -1), np.zeros(short.size, np.int32)
-            for number, start in enumerate(starts):
-                span = slice(start, start + self.inside)
-                owner[span][depth > deepest[span]] = number
-                deepest[span] = np.maximum(deepest[span], depth)
-            return under_tiles(owner) == numbers[:, None]
         deviations = (at - (self.tile - 1) / 2) / (self.tile / 8)
         profile = np.exp(-(deviations**2) / 2) if blend == "gaussian" else np.ones(at.shape)
-        total = np.zeros(short.size)
-        for start in starts:
-            total[start : start + self.inside] += profile
-        return profile[None].astype(dtype) / under_tiles(total.astype(dtype))
+        total = np.zeros((1, short.size))
+        for start in np.minimum(np.arange(short.count) * self.step, short.last_start):
+            total[:, start : start + self.inside] += profile
+        sums = take_runs(jnp.asarray(total, dtype), 0 * numbers, short.start(numbers), self.inside)
+        return profile[None].astype(dtype) / sums
