@@ -10,7 +10,7 @@ from jaxconv._ops.layout import Layout
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import axis_paddings, is_sequence, per_axis, require_static
 from jaxconv._spec import dtypes
-from jaxconv._spec.axis import spans
+from jaxconv._spec.axis import Axis
 from jaxconv._spec.sizes import Shape
 
 
@@ -52,7 +52,7 @@ class Chunk:
         require_static(size)
         strides = _time_first("stride", stride, rank)
         dilations = _time_first("dilation", dilation, rank)
-        span, *other_spans = spans(taps, dilations)
+        span, *other_spans = (Axis(0, k, 1, d).span for k, d in zip(taps, dilations))
         if span < strides[0]:
             raise ValueError(
                 f"stride={strides[0]} would skip steps, since a window spans only {span}. Use a "

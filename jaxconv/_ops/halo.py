@@ -55,20 +55,21 @@ class Split(Axis):
         return lax.dynamic_slice_in_dim(self._with_halos(x, axis), self._start(), self.read, axis)
 
     def _with_halos(self, x: Array, axis: int) -> Array:
-        index, (before, after) = lax.axis_index(self.name), self.halo
-        parts = [x]
-        if before:
-            received = self._send(lax.slice_in_dim(x, self.local - before, None, axis=axis), 1)
-            if self.mode not in ("zeros", "circular"):
-                received = jnp.where(index == 0, lead_in(x, axis, self.mode, before), received)
-            parts.insert(0, received)
-        if after:
-            received = self._send(lax.slice_in_dim(x, 0, after, axis=axis), -1)
-            if self.mode not in ("zeros", "circular"):
-                edge = continuation(x, axis, self.mode, after)
-                received = jnp.where(index == self.shards - 1, edge, received)
-            parts.append(received)
-        return jnp.concatenate(parts, axis)
+        def received(n: int, step: int, beyond: Any) -> Array:
+            """`n` inputs from the shard `step` back. The outermost pads by `beyond` instead."""
+            start, outermost = (self.local - n, 0) if step > 0 else (0, self.shards - 1)
+            pairs = [(i, (i + step) % self.shards) for i in range(self.shards)]
+            pairs = [(i, j) for i, j in pairs if j != outermost or self.mode == "circular"]
+            edge = lax.ppermute(lax.slice_in_dim(x, start, start + n, 1, axis), self.name, pairs)
+            if self.mode in ("zeros", "circular"):  # A shard with no sender gets zeros.
+                return edge
+            own = beyond(x, axis, self.mode, n)
+            return jnp.where(lax.axis_index(self.name) == outermost, own, edge)
+
+        before, after = self.halo
+        head = [received(before, 1, lead_in)] if before else []
+        tail = [received(after, -1, continuation)] if after else []
+        return jnp.concatenate([*head, x, *tail], axis)
 
     def exchange_transpose(self, part: Array, axis: int) -> Array:
         """Returns each halo to the shard that it came from, and adds it there."""
@@ -83,13 +84,6 @@ class Split(Axis):
     def _start(self) -> Any:
         """Where this device's outputs start to read, in its shard with the halos."""
         return self.halo[0] - self.low - (self.drift and self.drift * lax.axis_index(self.name))
-
-    def _send(self, edge: Array, direction: int) -> Array:
-        """Passes `edge` one shard along. A shard with no sender gets zeros."""
-        pairs = [(i, i + direction) for i in range(self.shards)]
-        wraps = self.mode == "circular"
-        pairs = [(i, j % self.shards) for i, j in pairs if wraps or 0 <= j < self.shards]
-        return lax.ppermute(edge, self.name, pairs)
 
 
 def checked(resized: Callable[[int], Split], size: int) -> Split:

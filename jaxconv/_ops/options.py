@@ -1,15 +1,14 @@
 """The user's window options, checked and normalised into a `Geometry`."""
 
-import dataclasses
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
-from jaxconv._spec.axis import Axis, spans
+from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import INDEX_LIMIT, Shape, is_symbolic
 
@@ -98,39 +97,30 @@ def _axis_padding(entry: Any, span: int) -> str | Shape:
     return {"VALID": (0, 0), "FULL": (span - 1, span - 1)}.get(name, name)
 
 
-@dataclasses.dataclass(frozen=True)
-class Window:
+def _mode(value: Any) -> str:
+    name = choice("padding_mode", value, (*_MODES, *_NUMPY_MODES))
+    return _NUMPY_MODES.get(name, name)
+
+
+class Window(NamedTuple):
     """Window options that are yet to meet an input size."""
 
-    kernel: Shape
-    stride: Shape
-    dilation: Shape
+    axes: tuple[Axis, ...]  # They have no size or padding yet.
     padding: tuple[str | Shape, ...]
-    modes: tuple[str, ...]
 
     @classmethod
     def parse(
         cls, kernel_size: Any, stride: Any, padding: Any, dilation: Any, padding_mode: Any
     ) -> "Window":
-        kernel = sizes("kernel_size", kernel_size)
-        rank = len(kernel)
-        modes = [
-            choice("padding_mode", mode, (*_MODES, *_NUMPY_MODES))
-            for mode in each_axis("padding_mode", padding_mode, rank)
-        ]
-        stride = per_axis("stride", stride, rank, 1)
-        dilation = per_axis("dilation", dilation, rank, 1)
-        return cls(
-            kernel,
-            stride,
-            dilation,
-            _padding(padding, spans(kernel, dilation)),
-            tuple(_NUMPY_MODES.get(mode, mode) for mode in modes),
-        )
+        rank = len(kernel := sizes("kernel_size", kernel_size))
+        modes = map(_mode, each_axis("padding_mode", padding_mode, rank))
+        steps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
+        axes = tuple(Axis(0, k, s, d, mode=mode) for k, s, d, mode in zip(kernel, *steps, modes))
+        return cls(axes, _padding(padding, Geometry(axes).span))
 
     @property
     def rank(self) -> int:
-        return len(self.kernel)
+        return len(self.axes)
 
     def over(self, size: Shape) -> Geometry:
         """The windows over an input of spatial shape `size`."""
@@ -139,15 +129,14 @@ class Window:
     def place(self, size: Shape) -> Geometry:
         """As `over`, but without checking that a window fits."""
         require_static(size)
-        pairs = []
-        for n, s, span, entry in zip(size, self.stride, self._spans, self.padding):
+        axes = []
+        for a, n, entry in zip(self.axes, size, self.padding):
             if entry == "CAUSAL":
-                entry = (span - 1, 0)
+                entry = (a.span - 1, 0)
             elif isinstance(entry, str):
-                entry = tuple(map(int, lax.padtype_to_pads([n], [span], [s], entry)[0]))
-            pairs.append(entry)
-        fields = (size, self.kernel, self.stride, self.dilation, *zip(*pairs), self.modes)
-        return Geometry(tuple(map(Axis, *fields)))
+                entry = tuple(map(int, lax.padtype_to_pads([n], [a.span], [a.stride], entry)[0]))
+            axes.append(a.replace(size=n, low=entry[0], high=entry[1]))
+        return Geometry(tuple(axes))
 
     def source(self, out: Shape, output_shape: Any, output_padding: Any) -> Shape:
         """The input size of a forward convolution whose result has spatial shape `out`."""
@@ -164,14 +153,15 @@ class Window:
                 f"output_padding={output_padding!r} cannot be combined with {other}, which "
                 "already fixes the size. Name the size with output_shape alone."
             )
-        if any(e >= s for e, s in zip(extra, self.stride)):
+        stride = Geometry(self.axes).stride
+        if any(e >= s for e, s in zip(extra, stride)):
             raise ValueError(
-                f"output_padding must be below the stride {self.stride}, got {output_padding!r}."
+                f"output_padding must be below the stride {stride}, got {output_padding!r}."
             )
         smallest, default = [], []
-        for n, s, span, entry, e in zip(out, self.stride, self._spans, self.padding, extra):
-            smallest.append((n - 1) * s + (1 if isinstance(entry, str) else span - sum(entry)))
-            default.append(n * s if isinstance(entry, str) else smallest[-1] + e)
+        for a, n, entry, e in zip(self.axes, out, self.padding, extra):
+            smallest.append(a.footprint(n) - (a.span - 1 if isinstance(entry, str) else sum(entry)))
+            default.append(n * a.stride if isinstance(entry, str) else smallest[-1] + e)
         if output_shape is None:
             size = tuple(default)
             if min(size) < 1:
@@ -181,17 +171,13 @@ class Window:
                 )
             return size
         size = sizes("output_shape", output_shape, self.rank, least=0)
-        for axis, (n, least, s) in enumerate(zip(size, smallest, self.stride)):
+        for axis, (n, least, s) in enumerate(zip(size, smallest, stride)):
             if not least <= n < least + s:
                 raise ValueError(
                     f"output_shape={size} does not fit y: the {out[axis]} positions on spatial "
                     f"axis {axis} come from sizes {least} to {least + s - 1}, not {n}."
                 )
         return size
-
-    @property
-    def _spans(self) -> Shape:
-        return spans(self.kernel, self.dilation)
 
 
 def require_static(size: Shape) -> None:

@@ -3,12 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxconv._spec.sizes import Shape, ceil_div
-
-
-def spans(kernel: Shape, dilation: Shape) -> Shape:
-    """The length that a window covers along each axis."""
-    return tuple((k - 1) * d + 1 for k, d in zip(kernel, dilation))
+from jaxconv._spec.sizes import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)
