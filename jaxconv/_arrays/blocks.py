@@ -53,10 +53,6 @@ class Blocks:
     size: Shape
 
     @classmethod
-    def whole(cls, grid: Shape) -> "Blocks":
-        return cls(grid, grid)
-
-    @classmethod
     def of_at_most(cls, limit: int, grid: Shape) -> "Blocks":
         """Large blocks of `limit` positions or fewer, each contiguous in memory."""
         size = []

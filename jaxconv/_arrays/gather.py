@@ -52,10 +52,11 @@ def take_pixels(x: Array, coordinates: Sequence[Array], inside: Array | None) ->
 def _take_inside(rows: Array, index: Array, inside: Array | None) -> Array:
     if inside is None:
         return take_rows(rows, index)
-    return _or_zero(inside, take_rows(rows, _or_zero(inside, index)))
+    return kept(take_rows(rows, kept(index, inside)), inside)
 
 
-def _or_zero(keep: Array, a: Array) -> Array:
+def kept(a: Array, keep: Array) -> Array:
+    """`a`, zeroed where `keep`, which has its leading axes, is false. That removes a NaN too."""
     return lax.select(lax.broadcast_in_dim(keep, a.shape, range(keep.ndim)), a, lax.full_like(a, 0))
 
 

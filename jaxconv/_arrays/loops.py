@@ -29,16 +29,12 @@ def positions(shape: Shape, axis: int) -> Array:
 
 def unravel(index: Index, shape: Shape) -> list[Index]:
     """Row-major coordinates of `index`. Axes of size 1 get a static 0."""
+    if isinstance(index, int):
+        return list(map(int, np.unravel_index(index, shape)))
     coordinates: list[Index] = []
-    for n in reversed(shape):
-        if n == 1:
-            coordinates.append(0)
-        elif isinstance(index, int):
-            coordinates.append(index % n)
-            index //= n
-        else:
-            coordinates.append(lax.rem(index, np.int32(n)))
-            index = lax.div(index, np.int32(n))
+    for n in map(np.int32, reversed(shape)):
+        coordinates.append(0 if n == 1 else lax.rem(index, n))
+        index = index if n == 1 else lax.div(index, n)
     return coordinates[::-1]
 
 

@@ -93,7 +93,7 @@ def overlap_add_blocks(columns_of: Callable[[Block], Array], blocks: Blocks, p: 
 
     def add(block: Block, image: Array) -> Array:
         corner = [i * s - lo for i, s, lo in zip(block.start[1:], g.stride, g.low)]
-        start = [_clip(i, n - e) for i, n, e in zip(corner, g.size, extent)]
+        start = [jnp.clip(i, 0, n - e) for i, n, e in zip(corner, g.size, extent)]
         origin = [i - c for i, c in zip(start, corner)]
         columns = columns_of(block)
         part = materialize(
@@ -103,7 +103,3 @@ def overlap_add_blocks(columns_of: Callable[[Block], Array], blocks: Blocks, p: 
         return write(image, start, read(image, start, part.shape) + part)
 
     return blocks.fold(add, jnp.zeros((blocks.grid[0], *g.size, channels), dtype))
-
-
-def _clip(i: Index, top: int) -> Index:
-    return min(max(i, 0), top) if isinstance(i, int) else jnp.clip(i, 0, top)

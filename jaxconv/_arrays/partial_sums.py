@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block, Blocks
-from jaxconv._arrays.gather import gather_windows, take_pixels
+from jaxconv._arrays.gather import gather_windows, kept, take_pixels
 from jaxconv._arrays.loops import repeat
 from jaxconv._arrays.schedule import Schedule, fit, wide_bytes, workspace
 from jaxconv._arrays.workarounds import as_bits_if_needed, from_bits
@@ -46,12 +46,9 @@ def kernel_grad(
         block = blocks.block(jnp.minimum(number, blocks.count - 1))
         columns = from_bits(gather_windows(x_bits, g, block), x.dtype)
         columns = columns.reshape(*block.size, g.taps, -1)
-        if keep:
-            columns = jnp.where(keep(block)[..., None], columns, jnp.zeros((), x.dtype))
+        columns = kept(columns, keep(block)) if keep else columns
         rows = from_bits(take_pixels(dy_bits, block.coordinates(), None), dy.dtype)[..., None, :]
-        terms = block.zero_repeats(
-            multiply(columns.astype(p.accumulator), rows.astype(p.accumulator))
-        )
+        terms = block.zero_repeats(multiply(*(a.astype(p.accumulator) for a in (columns, rows))))
         return jnp.where(number < blocks.count, terms, 0) if blocks.count % per_step else terms
 
     def step(i: Array, total: Array) -> Array:

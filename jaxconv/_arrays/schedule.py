@@ -1,8 +1,7 @@
 """Blocks that fit the workspace, and the memory and work that a computation takes."""
 
-import dataclasses
 import math
-from typing import Any
+from typing import NamedTuple
 
 from jaxconv._arrays.blocks import Blocks
 from jaxconv._arrays.gemm import gemm_type, reordered_elements
@@ -13,8 +12,7 @@ from jaxconv._spec.sizes import MIB, Shape, known
 Counts = dict[str, float]  # How often a computation does each named thing.
 
 
-@dataclasses.dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     """The blocks in which a lowering works, and what it holds meanwhile."""
 
     blocks: Blocks
@@ -24,10 +22,8 @@ class Schedule:
 
     @classmethod
     def at_once(cls, p: Task, copies: int = 0) -> "Schedule":
-        return cls(Blocks.whole((p.batch, *p.geometry.out)), copies=copies)
-
-    def replace(self, **changes: Any) -> "Schedule":
-        return dataclasses.replace(self, **changes)
+        grid = (p.batch, *p.geometry.out)
+        return cls(Blocks(grid, grid), copies=copies)
 
 
 def workspace(p: Task, weights: int = 0) -> int:
@@ -58,10 +54,10 @@ def column_schedule(p: Task) -> Schedule:
         roomy = p.replace(workspace=p.workspace or max(*p.target.workspace, 16 * MIB))
         whole = fit(p, p.geometry.out, depth * column_type.itemsize, workspace(roomy))
         if whole.blocks.count == 1:
-            return whole.replace(gemm=gemm_shape(p, positions_in(whole.blocks)))
+            return whole._replace(gemm=gemm_shape(p, positions_in(whole.blocks)))
     position_bytes = max(depth * column_type.itemsize, width * p.accumulator.itemsize) * p.groups
     schedule = fit(p, p.geometry.out, position_bytes, workspace(p, depth * p.features))
-    return schedule.replace(gemm=gemm_shape(p, positions_in(schedule.blocks)))
+    return schedule._replace(gemm=gemm_shape(p, positions_in(schedule.blocks)))
 
 
 def gemm_shape(p: Task, rows: int) -> Shape:

@@ -6,6 +6,7 @@ Time is the first spatial axis. `changes` is true at each step whose id differs 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxconv._arrays.gather import kept
 from jaxconv._arrays.loops import Index, positions, unravel
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.walk import Taps
@@ -35,15 +36,6 @@ def lag(tap: Index, g: Geometry) -> Index:
     return (g.kernel[0] - 1 - unravel(tap, g.kernel)[0]) * g.dilation[0]
 
 
-def within_segment(a: Array, keep: Array) -> Array:
-    """`a`, zeroed where `keep`, which has its leading axes, is false.
-
-    Selecting, where a product with zero would not, stops a NaN at the end of its segment.
-    """
-    keep = lax.expand_dims(keep, range(keep.ndim, a.ndim))
-    return jnp.where(keep, a, jnp.zeros((), a.dtype))
-
-
 def masked(taps: Taps, g: Geometry, limit: Array) -> Taps:
     """`taps`, with zeros in the windows whose `limit` is below a tap's lag."""
-    return taps.map(lambda pixels, tap: within_segment(pixels, lag(tap, g) <= limit))
+    return taps.map(lambda pixels, tap: kept(pixels, lag(tap, g) <= limit))

@@ -132,7 +132,7 @@ def _schedule(p: Task) -> Schedule:
     repeats = p.target.is_cpu and p.group_features > 1
     repeated = repeats * p.group_features * wide_bytes(p, "x")
     if p.op is Op.KERNEL_GRAD and p.target.is_cpu:
-        return partial_sums.schedule(p).replace(copies=repeated)
+        return partial_sums.schedule(p)._replace(copies=repeated)
     loops = p.op is not Op.KERNEL_GRAD and p.geometry.taps > _taps_per_step(p)
     return Schedule.at_once(p, repeated + running_total_bytes(p, loops))
 

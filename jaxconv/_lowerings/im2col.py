@@ -108,7 +108,7 @@ def _schedule(p: Task) -> Schedule:
         return Schedule.at_once(p, copies + p.taps_first * p.nbytes("columns"))
     schedule = column_schedule(p)
     copies += running_total_bytes(p, p.op is Op.INPUT_GRAD and schedule.blocks.count > 1)
-    return schedule.replace(copies=copies + gemm.reordered_elements(p) * p.accumulator.itemsize)
+    return schedule._replace(copies=copies + gemm.reordered_elements(p) * p.accumulator.itemsize)
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:
@@ -164,9 +164,9 @@ def _cell_schedule(p: Task) -> Schedule:
     unconverted = p.operand_dtype == multiplied and p.dtype == p.accumulator
     if size == p.groups == 1 and p.op is not Op.KERNEL_GRAD and unconverted:
         # The image is its own column matrix, so blocks would only add copies.
-        return Schedule.at_once(p, copies).replace(gemm=gemm_shape(p, p.windows))
+        return Schedule.at_once(p, copies)._replace(gemm=gemm_shape(p, p.windows))
     copies += gemm.reordered_elements(p) * p.accumulator.itemsize
-    return column_schedule(p).replace(copies=copies)
+    return column_schedule(p)._replace(copies=copies)
 
 
 def _cell_counts(p: Task, schedule: Schedule) -> Counts:

@@ -158,7 +158,7 @@ def _schedule(p: Task) -> Schedule:
     examples, *windows = schedule.blocks.size
     held = p.known_batch * g.reach + known(examples) * _held(g, tuple(windows))
     count, rows, width, depth = schedule.gemm or ()
-    return schedule.replace(copies=held * size, gemm=(count, depth, width, rows))
+    return schedule._replace(copies=held * size, gemm=(count, depth, width, rows))
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:

@@ -124,9 +124,7 @@ def col2im(
 
 def _of_kind(a: Array, dtype: np.dtype) -> Array:
     """Converts to another kind, such as complex, outside the primitive, where JAX transposes it."""
-    if dtypes.kind(a.dtype) == dtypes.kind(dtype):
-        return a
-    return a.astype(dtype)
+    return a if dtypes.kind(a.dtype) == dtypes.kind(dtype) else a.astype(dtype)
 
 
 def _on_ones(p: Problem, dtype: DTypeLike) -> Array:

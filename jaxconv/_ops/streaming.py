@@ -8,9 +8,10 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxconv._arrays import gather
 from jaxconv._arrays.loops import positions
 from jaxconv._arrays.padding import pad_zeros
-from jaxconv._arrays.segments import steps_since_change, within_segment
+from jaxconv._arrays.segments import steps_since_change
 from jaxconv._ops.arguments import Compute, layer_problem
 from jaxconv._ops.chunks import Chunk, PackedState, is_pair
 from jaxconv._ops.conv import run_pass
@@ -182,7 +183,7 @@ def _packed(
         changes = ids != jnp.concatenate([first, ids[..., :-1]], time)
     changes = pad_zeros(changes, [(x.shape[time] - ids.shape[time], 0)], time)
     lags = kept.shape[time] - 1 - positions(kept.shape[: time + 1], time)
-    kept = within_segment(kept, lags <= steps_since_change(changes)[..., -1:])
+    kept = gather.kept(kept, lags <= steps_since_change(changes)[..., -1:])
     y = autodiff.apply(
         p.replace(packed=True), *(a.astype(p.operand_dtype) for a in (x, kernel)), changes
     )

@@ -101,11 +101,9 @@ def _with_rewrites(name: str, task: Task, chain: tuple[rewrites.Rewrite, ...]) -
         p = chain[-1].inner
     if p.op not in lowering.computes or lowering.obstacle(p) or not lowering.available(p):
         return None
-    if lowering.onednn_call and not (
-        p.target.is_cpu and lowering.onednn_call(p) in p.target.onednn
-    ):
-        return None
-    return Plan(task, name, lowering.schedule(p), chain)
+    call = lowering.onednn_call and lowering.onednn_call(p)
+    usable = not call or (p.target.is_cpu and call in p.target.onednn)
+    return Plan(task, name, lowering.schedule(p), chain) if usable else None
 
 
 def _mirrors(lowering: Lowering, p: Task) -> bool:

@@ -20,11 +20,8 @@ _WORTH_THE_MEMORY = 10  # An inexact plan this many times faster may break the m
 
 
 def check_algorithm(p: Problem) -> None:
-    if (
-        p.algorithm in LOWERINGS
-        and not p.geometry.inflated
-        and (why := LOWERINGS[p.algorithm].obstacle(p))
-    ):
+    named = p.algorithm in LOWERINGS and not p.geometry.inflated
+    if named and (why := LOWERINGS[p.algorithm].obstacle(p)):
         raise ValueError(f"algorithm={p.algorithm!r} does not apply: {why}. Use 'auto'.")
 
 

@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxconv._arrays import segments
 from jaxconv._arrays.blocks import Block, Blocks
-from jaxconv._arrays.gather import gather_windows
+from jaxconv._arrays.gather import gather_windows, kept
 from jaxconv._arrays.loops import materialize, positions
 from jaxconv._arrays.overlap_add import overlap_add_blocks
 from jaxconv._arrays.schedule import Counts, running_total_bytes, workspace
@@ -35,7 +35,7 @@ def packed_windows(p: Task) -> Rewrite:
         lags = segments.lag(positions((1, 1, time.taps), 2), time)
 
         def masked(windows: Array, block: Block) -> Array:
-            return segments.within_segment(windows, lags <= block.read(reach)[..., None])
+            return kept(windows, lags <= block.read(reach)[..., None])
 
         def windows(block: Block) -> Array:
             rows = a.reshape(*a.shape[:2], frame)

@@ -104,10 +104,7 @@ def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, problem
     def at_front(a: Array, dim: Any) -> Array:
         return batching.bdim_at_front(a, dim, axis.size, axis.explicit_mesh_axis)
 
-    if problem.op is not Op.KERNEL_GRAD and [dim is None for dim in factors] in (
-        [False],
-        [False, True],
-    ):
+    if problem.op is not Op.KERNEL_GRAD and factors[0] is not None and set(factors[1:]) <= {None}:
         arrays = (
             a if role == "kernel" else jnp.moveaxis(at_front(a, dim), 0, problem.lanes)
             for role, a, dim in zip(roles, operands, dims)

@@ -45,9 +45,7 @@ def replacement(
     if not active:
         raise ValueError("it has no window")
     first, stop = active[0], active[-1] + 1
-    if any(
-        is_symbolic(n) for a in axes[first:] for n in (a.size, a.kernel, a.stride, a.low, a.high)
-    ):
+    if any(is_symbolic(n) for a in axes[first:] for n in vars(a).values()):
         raise ValueError("only batch axes may be symbolic")
     if 0 in image.shape:
         raise ValueError("it is empty")

@@ -144,7 +144,7 @@ def _schedule(p: Task) -> Schedule:
     sizes = zip(wide.geometry.footprint(tuple(windows)), wide.geometry.axes)
     box = examples * math.prod(min(n, a.size) + max(a.low, 0) + max(a.high, 0) for n, a in sizes)
     copies = 2 * box * wide.channels + 3 * wide.elements("kernel")
-    return schedule.replace(copies=copies * p.accumulator.itemsize)
+    return schedule._replace(copies=copies * p.accumulator.itemsize)
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:

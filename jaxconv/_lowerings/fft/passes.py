@@ -141,7 +141,7 @@ def _schedule(p: Task) -> Schedule:
     rows, depth = positions_in(fitted.blocks), p.group_channels
     sizes = (depth, rows) if p.op is Op.KERNEL_GRAD else (rows, depth)
     gemm = (p.groups * f.points, *sizes, p.group_features)
-    return fitted.replace(gemm=gemm, copies=copies)
+    return fitted._replace(gemm=gemm, copies=copies)
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:

@@ -190,7 +190,7 @@ def _pixels_under(blocks: Blocks, g: Geometry) -> int:
 def schedule(p: Task) -> Schedule:
     s, g = _slab(p), p.geometry
     if _is_one_product(p):
-        return Schedule.at_once(p).replace(gemm=gemm_shape(p, p.windows))
+        return Schedule.at_once(p)._replace(gemm=gemm_shape(p, p.windows))
     totals = 4 * _depth(s) * p.features * (2 + (p.groups > 1))
     converted = (p.nbytes("x") + p.nbytes("y")) * (p.operand_dtype.itemsize < 4)
     if not _slides(s):
@@ -198,7 +198,7 @@ def schedule(p: Task) -> Schedule:
         fitted = fit(p, g.out, position, min(workspace(p, _depth(s) * s.features), 2**30))
         gemm = (p.groups // s.groups, _depth(s), positions_in(fitted.blocks), s.features)
         padded = padded_bytes(p) * copies_runs(p)
-        return fitted.replace(gemm=gemm, copies=totals + converted + padded)
+        return fitted._replace(gemm=gemm, copies=totals + converted + padded)
     # Each row of results reads a whole block again, so a block should fit in a core's cache.
     cap = min(workspace(p), max(p.target.workspace)) // 2
     limit = cap // (4 * (s.channels * math.prod(g.stride) + max(s.features, LANES)))

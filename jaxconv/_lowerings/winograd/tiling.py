@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -81,10 +82,8 @@ class Tiling:
         """Coordinates from the block's corner, over the axes `(*tile, *grid, *taps)`."""
         shape = (*tile, *self.grid(block.size), *taps)
         index = [positions(shape, axis) for axis in range(len(shape))]
-        example, *tiles = index[len(tile) : len(tile) + len(block.size)]
-        steps = dict(zip(self.axes, index)) | dict(
-            zip(self.other_axes, index[len(tile) + len(block.size) :])
-        )
+        (example, *tiles), untiled = index[len(tile) :], len(tile) + len(block.size)
+        steps = dict(zip(self.axes, index)) | dict(zip(self.other_axes, index[untiled:]))
         offsets = [example]
         for axis, (i, period, d) in enumerate(zip(tiles, self.period, self.interleaved)):
             corner = lax.div(i, np.int32(d)) * period + lax.rem(i, np.int32(d))
@@ -98,7 +97,7 @@ class Tiling:
         def gather() -> Array:
             offsets = self._offsets(block, self.inputs, tuple(g.kernel[a] for a in self.other_axes))
             at = [i + start - lo for i, start, lo in zip(offsets, block.start, (0, *g.low))]
-            return take_pixels(x, at, _all((i >= 0) & (i < n) for i, n in zip(at[1:], g.size)))
+            return take_pixels(x, at, _within(at[1:], [0] * g.rank, g.size))
 
         tiles = materialize(gather, self.p.target).reshape(self.points, -1, self.depth)
         return transform(self.matrices.input, tiles, self.p)
@@ -109,9 +108,7 @@ class Tiling:
 
         def gather() -> Array:
             offsets = self._offsets(block, tile)
-            counted = _all(
-                (i >= r) & (i < n) for i, r, n in zip(offsets, block.repeated, block.size)
-            )
+            counted = _within(offsets, block.repeated, block.size)
             return take_pixels(dy, [i + start for i, start in zip(offsets, block.start)], counted)
 
         return materialize(gather, self.p.target).reshape(math.prod(tile), -1, self.p.features)
@@ -147,8 +144,9 @@ _SMALL_GEMM = 1.3  # one multiply-add in a batch of small GEMMs
 _KERNEL = 80  # to make one element of the transformed kernel, in memory that is new to the call
 
 
-def _all(conditions: Iterable[Array]) -> Array:
-    return functools.reduce(operator.and_, conditions)
+def _within(at: list[Array], starts: Iterable[Any], stops: Shape) -> Array:
+    inside = ((i >= start) & (i < stop) for i, start, stop in zip(at, starts, stops))
+    return functools.reduce(operator.and_, inside)
 
 
 def cheapest_tiling(p: Task) -> Tiling:

@@ -43,27 +43,25 @@ class Deformation:
     offset_groups: int
 
     def forward(self, target: Target, rows: Geometry, *operands: Array) -> list[Array]:
-        p, given = self.problem.on(operands[0].shape[0], target), list(operands)
-        first = given.pop()[0, 0] if rows.rank else 0
-        return [_forward(p, first, *self._reshaped(*given))]
+        return [_forward(*self._arguments(target, rows, *operands))]
 
     def vjp(self, target: Target, rows: Geometry, *arrays: Array) -> Sequence[Array]:
         """From the operands and `dy`, the gradient of each operand. 16-bit floats give float32."""
-        *operands, dy = arrays
-        p, first = self.problem.on(dy.shape[0], target), operands.pop()[0, 0] if rows.rank else 0
-        gradients = _gradients(p, first, self._reshaped(*operands), dy)
-        return [g.reshape(a.shape) for g, a in zip(gradients, operands)]
+        gradients = _gradients(arrays[-1], *self._arguments(target, rows, *arrays[:-1]))
+        return [g.reshape(a.shape) for g, a in zip(gradients, arrays)]
 
-    def _reshaped(self, x: Array, kernel: Array, offsets: Array, *mask: Array) -> list[Array]:
-        """The operands as the functions below take them, with `G` offset groups.
+    def _arguments(self, target: Target, rows: Geometry, *operands: Array) -> list[Any]:
+        """The task, the number of its first row, and the operands with `G` offset groups.
 
         `x` is `(N, *S, G, channels)`, `offsets` are `(N, *out, G, taps, rank)`, and `mask` is
         `(N, *out, G, taps)`.
         """
-        g = self.problem.geometry
+        (x, kernel, offsets, *mask), g = operands, self.problem.geometry
+        p, first = self.problem.on(x.shape[0], target), mask.pop()[0, 0] if rows.rank else 0
         samples = (*offsets.shape[:-1], self.offset_groups, g.taps)
         x = x.reshape(*x.shape[:-1], self.offset_groups, x.shape[-1] // self.offset_groups)
-        return [x, kernel, offsets.reshape(*samples, g.rank), *(a.reshape(samples) for a in mask)]
+        shifts = offsets.reshape(*samples, g.rank), *(a.reshape(samples) for a in mask)
+        return [p, first, x, kernel, *shifts]
 
 
 def _forward(p: Task, first: Index, x: Array, kernel: Array, *shifts: Array) -> Array:
@@ -79,9 +77,8 @@ def _forward(p: Task, first: Index, x: Array, kernel: Array, *shifts: Array) -> 
     return blocks.fold(lambda block, y: _store(y, block.start, compute(block.start)), y)
 
 
-def _gradients(p: Task, first: Index, operands: Sequence[Array], dy: Array) -> list[Array]:
+def _gradients(dy: Array, p: Task, first: Index, x: Array, kernel: Array, *shifts: Array) -> Any:
     """Rebuilds each block's columns. It adds into one image, where JAX makes one per corner."""
-    x, kernel, *shifts = operands
 
     def step(block: Block, grads: Sequence[Array]) -> Sequence[Array]:
         dx, dkernel, *dshifts = grads

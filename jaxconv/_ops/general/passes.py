@@ -104,16 +104,14 @@ def _run(
     return run_pass(problem.replace(kernel_form=form), Layout(False, g.rank), a, b)
 
 
-def _as_input_grad(
-    x: Array, kernel: Array, stored: _Kernel, g: Geometry, compute: Compute
-) -> Array:
+def _as_input_grad(x: Array, kernel: Array, stored: _Kernel, g: Geometry, how: Compute) -> Array:
     """Convolving a dilated input is a transposed convolution by the flipped kernel."""
-    array, form = stored[0], stored[1].exchanged()
-    if compute.groups > 1:
-        by_group = kernel.reshape(*kernel.shape[:-1], compute.groups, -1)
-        array, form = lax.collapse(by_group.swapaxes(-1, -3), -2), USUAL
-    form, channels = form._replace(flipped=not stored[1].flipped), (kernel.shape[-1], x.shape[-1])
-    return _run(Op.INPUT_GRAD, g.mirrored(), channels, compute, x, array, form)
+    (array, form), sides = stored, (kernel.shape[-1], x.shape[-1])
+    form = form.exchanged()._replace(flipped=not form.flipped)
+    if how.groups > 1:
+        by_group = kernel.reshape(*kernel.shape[:-1], how.groups, -1)
+        array, form = lax.collapse(by_group.swapaxes(-1, -3), -2), KernelForm(flipped=form.flipped)
+    return _run(Op.INPUT_GRAD, g.mirrored(), sides, how, x, array, form)
 
 
 def _as_kernel_grad(x: Array, dy: Array, g: Geometry, compute: Compute) -> Array:
