@@ -54,10 +54,11 @@ class Filter:
     def program(self, target: Target, g: Geometry, x: Array, *numbers: Array) -> list[Array]:
         dtype = np.dtype(np.float64) if self.in_float64 else dtypes.widened(x.dtype)
         with dtypes.enabled(dtype):
-            images = extend(x, g)
+            first = int(x.shape[0] != 1)  # With a batch axis of 1, XLA pads more slowly.
+            images = extend(x if first else x[0], g, first)
             if dtype != x.dtype:  # Fused with the padding, the conversion would not be vectorised.
                 images = materialize(lambda a: a.astype(dtype), target, images)
-            images = padded(images, g.extended(), numbers[0])
+            images = padded(images, g.extended(), numbers[0], first)
             rows, _ = long_rows(g.unpadded(), 1, least=math.inf)
             images = images.reshape(x.shape[0], *rows.size, 1)
             return [self.step(images, rows, target, *self.options, *numbers[1:]).reshape(x.shape)]

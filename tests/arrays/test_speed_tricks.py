@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxconv
-from jaxconv.compat import ndimage, signal
+from jaxconv.compat import ndimage, signal, torch
 from tests.helpers import compiled_text, on_cpu, shaped
 
 pytestmark = [on_cpu, pytest.mark.by_version]
@@ -45,6 +45,21 @@ def test_a_lone_long_signal_is_added_up_in_short_rows(f):
 def test_a_lone_long_signal_is_extended_without_a_concatenation(f):
     text = compiled_text(f, shaped(LENGTH))
     assert shapes_of("dynamic-update-slice", text) and not shapes_of("concatenate", text)
+
+
+def test_a_lone_signal_is_padded_without_its_batch_axis():
+    f = P(ndimage.correlate, weights=[1, 2, 3], mode="constant")
+    assert shapes_of("pad", compiled_text(f, shaped(102_400))) == [(102_402,)]
+
+
+def test_the_winners_of_windows_side_by_side_are_gathered():
+    gradient = jax.grad(lambda x: jaxconv.max_pool(x, (2, 2)).sum())
+    assert shapes_of("gather", compiled_text(gradient, shaped(4, 200, 160, 3)))
+
+
+def test_a_long_band_counts_its_pixels_in_32_bits():
+    f = P(torch.interpolate, scale_factor=1.5, mode="linear")
+    assert not re.search(r"s64\[[\d,]*\d{4}", compiled_text(f, shaped(1, 1, 600_000)))
 
 
 def test_a_long_pool_shares_runs_of_taps():
