@@ -17,12 +17,11 @@ from jaxconv._arrays import padding as edges
 from jaxconv._arrays import workarounds
 from jaxconv._arrays.loops import CHUNK, Index, entry
 from jaxconv._arrays.walk import Taps
-from jaxconv._ops import narrow
 from jaxconv._ops.arguments import checked_fill, read_image
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array, in_leaf
 from jaxconv._ops.programs import compiled, either
-from jaxconv._primitive import autodiff
+from jaxconv._primitive import autodiff, narrow
 from jaxconv._primitive.operation import gathered
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry

@@ -28,20 +28,12 @@ class Verdict(NamedTuple):
     can_store: bool = False  # Whether jaxlib can serialise a program that makes it.
 
 
-class Tested(NamedTuple):
-    flags: dict[str, str]  # For each call, the instructions without which it has no fast code.
-    can_store: bool
-
-
-# The builds of jaxlib for x86-64 Linux that CI tests, by version and commit. Without AVX-512, the
-# matrix product of 0.10.2 corrupts the heap.
+# The builds of jaxlib for x86-64 Linux that CI tests, by version and commit. Each has the
+# instructions that its fast float32 convolution and matrix product need, and then `can_store`.
+# Without AVX-512, the matrix product of 0.10.2 corrupts the heap.
 TESTED = {
-    ("0.10.2", "990e6a0b84138346e6a38785412f36356e0e5dc3"): Tested(
-        {"float32": "avx2", "matmul": "avx512bw"}, can_store=False
-    ),
-    ("0.12.2", "bf35a677e6f51fbe7f7355c20dc35f86859a493c"): Tested(
-        {"float32": "avx2", "matmul": "avx2"}, can_store=True
-    ),
+    ("0.10.2", "990e6a0b84138346e6a38785412f36356e0e5dc3"): ("avx2", "avx512bw", False),
+    ("0.12.2", "bf35a677e6f51fbe7f7355c20dc35f86859a493c"): ("avx2", "avx2", True),
 }
 
 NO_FAST_CODE = "it has no fast code for this processor"
@@ -93,10 +85,11 @@ def _verdict(call: str) -> Verdict:
 
 def listed(call: str) -> Verdict | None:
     """The verdict on a tested build, if oneDNN may use all of the processor's instructions."""
-    tested = TESTED.get(build())
-    if not tested or call not in tested.flags or _variables(*_INSTRUCTIONS) or not _cpu_flags():
+    *needs, can_store = TESTED.get(build(), [False])
+    flag = dict(zip(("float32", "matmul"), needs)).get(call)
+    if not flag or _variables(*_INSTRUCTIONS) or not _cpu_flags():
         return None
-    return Verdict(None if tested.flags[call] in _cpu_flags() else NO_FAST_CODE, tested.can_store)
+    return Verdict(None if flag in _cpu_flags() else NO_FAST_CODE, bool(can_store))
 
 
 @functools.cache

@@ -97,11 +97,24 @@ def test_every_derivative_of_a_16_bit_result(rng, size):
         pushed = jax.jvp(f, (x, gain), (v, gain))[1]
         transposed = jax.vjp(lambda dy: jax.vjp(f, x, gain)[1](dy)[0], v)[1](x)[0]
         mapped = jax.vmap(gradient)(jnp.stack([x, v]))
-        return f(x, gain), gradient(x), pushed, transposed, jax.jvp(gradient, (x,), (v,))[1], mapped
+        inside = jax.vjp(jax.vmap(f, (0, None)), x, gain)[1](v)[0]
+        bent = jax.jvp(gradient, (x,), (v,))[1]
+        return f(x, gain), gradient(x), pushed, transposed, bent, mapped, inside
 
     arrays = [random(rng, shape, "float16") for shape in [(2, *size, 3)] * 2 + [()]]
     expected = jax.jit(derivatives)(*(np.float32(a) for a in arrays))
     assert_close(jax.jit(derivatives)(*arrays), expected, dtype="float16")
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_gradient_of_a_16_bit_result_on_a_mesh(rng, by_hand):
+    f = functools.partial(map_tiles, jnp.sin, tile_size=(8, 6), overlap=2)
+    x, dy = (random(rng, (2, 13, 11, 3), "float16") for _ in range(2))
+    with jax.set_mesh(cpu_mesh({"data": 2})):
+        g = jax.shard_map(f, out_specs=jax.P("data")) if by_hand else f
+        placed = jax.device_put((x, dy), jax.P("data"))
+        actual = jax.jit(lambda x, dy: jax.vjp(g, x)[1](dy)[0])(*placed)
+    assert_close(actual, np.cos(np.float32(x)) * dy, dtype="float16")
 
 
 @pytest.mark.sample(2)

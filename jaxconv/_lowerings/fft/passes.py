@@ -32,7 +32,7 @@ def forward(x: Array, kernel: Array, p: Task, blocks: Blocks) -> Array:
     """y = F^-1(F(frames(x)) @ F*(W))"""
     f = cheapest_frames(p)
     planes = jnp.moveaxis(kernel, (-2, -1), (0, 1)).astype(p.accumulator)
-    weights = _reversed_spectra(_spread(planes, f, [a.axis.dilation for a in f.axes]), f)
+    weights = _spectra(_spread(planes, f, [a.axis.dilation for a in f.axes]), f, reverse=True)
     weights = weights.reshape(len(weights), p.groups, p.group_features, -1).swapaxes(0, 1)
     times_weights = _multiplier(weights)
 
@@ -51,7 +51,7 @@ def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
 
     def part(block: Block) -> Array:
         tiles = _spread(_planes(dy, f.outputs, block, p, once=True), f, strides)
-        right = _reversed_spectra(tiles, f)
+        right = _spectra(tiles, f, reverse=True)
         right = right.reshape(right.shape[0], p.groups, p.group_features, -1).swapaxes(0, 1)
         return _multiplier(right)(_input_spectra(x, f, block, p).swapaxes(0, 2))
 
@@ -94,14 +94,11 @@ def _transformed(f: Frames) -> Shape:
     return tuple(n for n in f.lengths if n > 1) or (1,)
 
 
-def _spectra(frames: Array, f: Frames) -> Array:
-    """`F` of all but the first two axes."""
+def _spectra(frames: Array, f: Frames, reverse: bool = False) -> Array:
+    """`F`, or if `reverse` then `F*`, of all but the first two axes."""
     a = frames.reshape(*frames.shape[:2], *_transformed(f))
-    return (jnp.fft.fftn if jnp.iscomplexobj(a) else jnp.fft.rfftn)(a, axes=range(2, a.ndim))
-
-
-def _reversed_spectra(frames: Array, f: Frames) -> Array:
-    return _spectra(frames.conj(), f).conj()
+    fft = jnp.fft.fftn if jnp.iscomplexobj(a) else jnp.fft.rfftn
+    return fft(a.conj(), axes=range(2, a.ndim)).conj() if reverse else fft(a, axes=range(2, a.ndim))
 
 
 def _inverse(spectra: Array, f: Frames, p: Task) -> Array:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays.padding import pad_zeros
-from jaxconv._ops import narrow
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.tiles.axis import TiledAxis
+from jaxconv._primitive import narrow
 from jaxconv._spec import dtypes
 from jaxconv._spec.sizes import Shape
 
@@ -55,11 +55,12 @@ class Tiles:
         return narrow.reader(lambda a: functools.partial(self.read, a), x)
 
     def add(self, total: Total, place: Sequence[Array], tiles: Array) -> Total:
-        def cut(place: Any, cts: Any) -> list[Array]:
-            return [cts[0], self._pad(self.reader(cts[0])(place), -1).astype(dtypes.FLOAT32)]
+        def cut(place: Any, ct: Array, _: Array) -> list[Array]:
+            return [ct, self._pad(self.reader(ct)(place), -1).astype(dtypes.FLOAT32)]
 
         sums, *zeros = total
-        *zeros, tiles = narrow.transposed_as(cut, place, [*zeros, tiles]) if zeros else [tiles]
+        if zeros:
+            *zeros, tiles = narrow.transposed_as(cut, jnp.stack(place), *zeros, tiles)
         # Unlike a dynamic update's, a scatter's transpose touches only the tile.
         at, numbers = self._starts(place), lax.ScatterDimensionNumbers(*self._numbers)
         return lax.scatter_add(sums, at, tiles, numbers, mode="promise_in_bounds"), *zeros

@@ -32,9 +32,8 @@ class Result:
     @property
     def dtype(self) -> np.dtype:
         returned = self.like.dtype
-        if self.blend == "crop" or dtypes.kind(returned) >= dtypes.FLOAT:
-            return returned
-        return np.dtype("float64" if returned.itemsize == 8 else "float32")
+        is_kept = self.blend == "crop" or dtypes.kind(returned) >= dtypes.FLOAT
+        return returned if is_kept else np.dtype(f"f{max(returned.itemsize, 4)}")
 
     @property
     def summed(self) -> np.dtype:
