@@ -146,11 +146,9 @@ def _im2col(p: Problem, axes: Layout, flatten: bool, x: Array, fill: Any) -> Arr
 
 @compiled(0, 1, 2, 3)
 def _col2im(p: Problem, axes: Layout, flatten: bool, mean: bool, cols: Array) -> Array:
-    columns = axes.planes_inward(
-        axes.unflatten_columns(cols, p.geometry.kernel) if flatten else cols
-    )
+    columns = axes.unflatten_columns(cols, p.geometry.kernel) if flatten else cols
     wide = dtypes.accumulator(p.dtype, p.dtype)
-    columns = _of_kind(columns, wide)
+    columns = _of_kind(axes.planes_inward(columns), wide)
     if not mean:
         return axes.planes_outward(autodiff.apply(p, columns))
     total = autodiff.apply(p.replace(dtype=wide), columns)

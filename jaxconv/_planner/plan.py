@@ -101,13 +101,11 @@ class Plan:
 
     def _run_from(self, depth: int, *operands: Array) -> Array:
         if depth < len(self.rewrites):
-            p = self.rewrites[depth].outer
-            result = self.rewrites[depth].run(
-                functools.partial(self._run_from, depth + 1), *operands
-            )
+            rewrite, compute = self.rewrites[depth], functools.partial(self._run_from, depth + 1)
+            p, result = rewrite.outer, rewrite.run(compute, *operands)
         else:
             p = self.innermost
             factors, changes = p.split_operands(operands)
-            compute = LOWERINGS[self.lowering].computes[p.op]
-            result = compute(*factors, p, self.schedule.blocks, *changes)
+            lowering = LOWERINGS[self.lowering].computes[p.op]
+            result = lowering(*factors, p, self.schedule.blocks, *changes)
         return result.astype(p.dtype).reshape(p.result_shape)

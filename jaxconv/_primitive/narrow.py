@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -13,21 +13,23 @@ from jaxconv._spec import dtypes
 
 Read = Callable[[Any], Array]
 
-# Its value is that of its first operand, and its derivative that of the second.
-_valued = jax.custom_jvp(lambda value, _: value)
-_valued.defjvps(None, lambda tangent, *_: tangent)  # type: ignore[arg-type]
 
-
-def reader(make: Callable[..., Read], *arrays: Array) -> Read:
+def reader(make: Callable[..., Read], *arrays: Array, by_bits: bool = False) -> Read:
     """`make(*arrays)`, which copies parts of them, with a gradient that is summed in float32.
 
-    The values come from the arrays' bits, and only the derivative from float32 copies.
+    Beside a derivative, the values come from the arrays' bits, which need no float32 copy. With
+    `by_bits` they always do, but then `jax.linear_transpose` fails.
     """
     if not dtypes.is_narrow_float(dtype := arrays[0].dtype):
         return make(*arrays)
+
+    def chosen(by_bits: bool, part: Array, arrays: Any, at: Any) -> Array:
+        return from_bits(make(*map(as_bits, arrays))(at), dtype) if by_bits else part
+
+    read = jax.custom_jvp(chosen, nondiff_argnums=(0,))
+    read.defjvp(lambda _, primals, tangents: (read(True, *primals), tangents[0]))
     wide = make(*(a.astype(dtypes.FLOAT32) for a in arrays))
-    bits = make(*map(as_bits, lax.stop_gradient(arrays)))
-    return lambda at: _valued(from_bits(bits(at), dtype), wide(at).astype(dtype))
+    return lambda at: read(by_bits, wide(at).astype(dtype), arrays, at)
 
 
 def transposed_as(transpose: Callable[..., Any], at: Array, *arrays: Array) -> list[Array]:

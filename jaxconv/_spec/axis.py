@@ -79,9 +79,8 @@ class Axis:
     def live_taps(self) -> range:
         """All taps but those at either end that read only padding."""
         first = ceil_div(self.low - (self.out - 1) * self.stride, self.dilation)
-        return range(
-            max(first, 0), min(ceil_div(self.length + self.low, self.dilation), self.kernel)
-        )
+        stop = ceil_div(self.length + self.low, self.dilation)
+        return range(max(first, 0), min(stop, self.kernel))
 
     def with_taps(self, taps: range) -> "Axis":
         low = self.low - taps.start * self.dilation

@@ -121,6 +121,15 @@ def test_fn_is_traced_once_and_its_effects_happen_once_a_tap():
     assert (len(traces), sorted(taps)) == (1, [0, 1, 2, 3])
 
 
+@pytest.mark.by_version
+def test_a_16_bit_scan_can_be_transposed():
+    def taps(x):
+        return scan_windows(lambda _, pixels, tap: (None, pixels), None, x, (2,))[1]
+
+    x = jnp.ones((4, 1), "bfloat16")
+    np.testing.assert_array_equal(jax.linear_transpose(taps, x)(taps(x))[0][:, 0], [1, 2, 2, 1])
+
+
 def test_a_16_bit_gradient_is_summed_in_float32():
     def total(x):
         return scan_windows(lambda c, p, t: (c + jnp.float32(p).sum(), None), 0.0, x, (400,))[0]

@@ -85,11 +85,15 @@ def test_no_step_of_the_loop_converts_a_whole_image(blend, dtype):
 
 @pytest.mark.parametrize("size", [(23, 19), (5, 19)])
 def test_every_derivative_of_a_16_bit_result(rng, size):
-    """Its gradient has a rule of its own. An axis of 5 is shorter than a tile."""
+    """Its gradient has a rule of its own. An axis of 5 is shorter than a tile.
+
+    The values are small whole numbers, so nothing is rounded.
+    """
 
     def derivatives(x, v, gain):
         def f(x, gain):
-            return map_tiles(lambda a: jnp.sin(a) * gain, x, (8, 6), overlap=(3, 2), batch_size=2)
+            options = {"overlap": (3, 2), "batch_size": 2, "blend": "crop"}
+            return map_tiles(lambda a: a * (a[:, ::-1] + gain), x, (8, 6), **options)
 
         def gradient(x):
             return jax.vjp(f, x, gain)[1](v)[0]
@@ -101,9 +105,10 @@ def test_every_derivative_of_a_16_bit_result(rng, size):
         bent = jax.jvp(gradient, (x,), (v,))[1]
         return f(x, gain), gradient(x), pushed, transposed, bent, mapped, inside
 
-    arrays = [random(rng, shape, "float16") for shape in [(2, *size, 3)] * 2 + [()]]
+    arrays = [np.float16(rng.integers(-5, 6, shape)) for shape in [(2, *size, 3)] * 2 + [()]]
     expected = jax.jit(derivatives)(*(np.float32(a) for a in arrays))
-    assert_close(jax.jit(derivatives)(*arrays), expected, dtype="float16")
+    for actual, wanted in zip(jax.jit(derivatives)(*arrays), expected, strict=True):
+        np.testing.assert_array_equal(actual, np.float16(wanted), strict=True)
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

@@ -52,7 +52,7 @@ class Tiles:
         return self._pad(tiles, 1)
 
     def reader(self, x: Array) -> narrow.Read:
-        return narrow.reader(lambda a: functools.partial(self.read, a), x)
+        return narrow.reader(lambda a: functools.partial(self.read, a), x, by_bits=True)
 
     def add(self, total: Total, place: Sequence[Array], tiles: Array) -> Total:
         def cut(place: Any, ct: Array, _: Array) -> list[Array]:
