@@ -51,6 +51,7 @@ class Cut:
     operands: tuple[Along | None, ...]
     results: tuple[Along | None, ...]
     skipped: int = 0  # The units that a slice lacks.
+    counts_pixels: bool = False  # Whether a sum takes each pixel once, rather than each window.
 
     def _step(self, of_pixels: bool) -> int:
         a = self.windows
@@ -69,7 +70,7 @@ class Cut:
     @property
     def _margin(self) -> int:
         """How far an edge reaches: into the windows on its padding, and the pixels under those."""
-        a, spreads = self.windows, any(each and each.of_pixels for each in self.results)
+        a, spreads = self.windows, any(not each or each.of_pixels for each in self.results)
         reach = max(abs(a.low), abs(a.high)) + a.span * spreads
         return 0 if a.plain and a.inflation == 1 else ceil_div(reach, a.stride * self._step(False))
 
@@ -128,11 +129,10 @@ class Cut:
                 # A sum must count each window once, so the others are zeroed.
                 first = jnp.where(i == 0, 0, halo)
                 stop = jnp.where(start == self.skipped, -1, after - start + halo)
-                kept = (not each or (windowed and each.of_pixels) for each in self.operands)
-                counted = [
-                    v.zeroed(a, first, stop) if v and not keep else a
-                    for a, v, keep in zip(given, views, kept)
-                ]
+                counted = list(given)
+                for j, (v, each) in enumerate(zip(views, self.operands)):
+                    if v and each and (not windowed or each.of_pixels == self.counts_pixels):
+                        counted[j] = v.zeroed(given[j], first, stop)
             sums = f(*counted)
             boxes = f(*given) if windowed and counted is not given and any(stores) else sums
             return [

@@ -107,3 +107,23 @@ def test_a_false_edge_brings_no_unread_nan_into_a_kernel_gradient(rng, mode):
     with budget(3000):
         assert "stablehlo.while" in jax.jit(f).lower(x).as_text()
         assert_close(f(np.where(reads, x, np.nan)), expected, 1e-4)
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_an_infinity_between_two_slices_stays_infinite_in_a_kernel_gradient(rng, mode, stride):
+    options = {"stride": stride, "padding": [(3, 1)], "padding_mode": mode, "algorithm": "im2col"}
+    x, dy = random(rng, (1201, 1)), abs(random(rng, (1201 // stride + 1, 1))) + 0.5
+    reads = np.pad(
+        np.arange(1201), (3, 1), {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    )
+    reads = np.lib.stride_tricks.sliding_window_view(reads, 4)[::stride]
+    f = jax.jit(P(jaxconv.conv_kernel_grad, kernel_size=(4,), **options))
+    with budget(2000):
+        assert "stablehlo.while" in f.lower(x, dy).as_text()
+        for a, i in ((each, i) for each in (x, dy) for i in range(len(each))):
+            a[i], before = np.inf, a[i].copy()
+            expected = (np.float64(x)[reads, 0] * dy).sum(0)
+            np.testing.assert_allclose(f(x, dy).ravel(), expected, atol=1e-3)
+            a[i] = before
