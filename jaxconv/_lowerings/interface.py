@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from jax import Array
 
 from jaxconv._arrays.schedule import Counts, Schedule
+from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Op, Problem, Task
 
 
@@ -26,8 +27,7 @@ class Lowering:
     reason: str  # What `explain` says where its estimate is the lowest.
     # Whether "auto" may pick it and "autotune" should time it. False where it is sure to lose.
     worth_trying: Callable[[Task], bool]
-    # Why it cannot compute a layer on any target, if so. Naming it then raises this as an error.
-    obstacle: Callable[[Problem], str | None] = lambda p: None
+    obstacle: Callable[[Problem], str | None] = lambda p: None  # Its own part of `refusal`.
     # Whether it can compute the task on the task's target. If not, another lowering steps in.
     available: Callable[[Task], bool] = lambda p: not p.geometry.inflated
     exact: bool = True  # Whether each result is a sum over its own window, and nothing else.
@@ -44,3 +44,9 @@ class Lowering:
     mirrored: Callable[[Task], bool] = lambda p: False
     # Whether it takes a packed task as it is, with `changes` after the blocks.
     masks_segments: Callable[[Task], bool] = lambda p: False
+
+    def refusal(self, p: Problem) -> str | None:
+        """Why it cannot compute a layer on any target, if so. Naming it raises this as an error."""
+        if not self.exact and dtypes.kind(p.operand_dtype) < dtypes.FLOAT:
+            return f"its transforms round, so it cannot be exact in {p.operand_dtype}"
+        return self.obstacle(p)

@@ -40,7 +40,7 @@ def simplified(p: Task, lowering: Lowering) -> tuple[Task, tuple[rewrites.Rewrit
     if p.op in PASSES and lowering.drops_taps(p) and 0 < math.prod(live) < p.geometry.taps:
         chain.append(rewrites.drop_taps(p))
         p = chain[-1].inner
-    if p.packed and (lowering.obstacle(p) or not lowering.masks_segments(p)):
+    if p.packed and (lowering.refusal(p) or not lowering.masks_segments(p)):
         chain.append(packed_windows(p))
         p = chain[-1].inner
     return p, tuple(chain)
@@ -99,7 +99,7 @@ def _with_rewrites(name: str, task: Task, chain: tuple[rewrites.Rewrite, ...]) -
     if p.op in PASSES and _mirrors(lowering, p):
         chain += (_mirror(name, p),)
         p = chain[-1].inner
-    if p.op not in lowering.computes or lowering.obstacle(p) or not lowering.available(p):
+    if p.op not in lowering.computes or lowering.refusal(p) or not lowering.available(p):
         return None
     call = lowering.onednn_call and lowering.onednn_call(p)
     usable = not call or (p.target.is_cpu and call in p.target.onednn)

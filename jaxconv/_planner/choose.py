@@ -21,7 +21,7 @@ _WORTH_THE_MEMORY = 10  # An inexact plan this many times faster may break the m
 
 def check_algorithm(p: Problem) -> None:
     named = p.algorithm in LOWERINGS and not p.geometry.inflated
-    if named and (why := LOWERINGS[p.algorithm].obstacle(p)):
+    if named and (why := LOWERINGS[p.algorithm].refusal(p)):
         raise ValueError(f"algorithm={p.algorithm!r} does not apply: {why}. Use 'auto'.")
 
 

@@ -22,7 +22,7 @@ from jaxconv._lowerings.fft.frames import Frames, cheapest_frames
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Op, Problem, Task
+from jaxconv._spec.problem import Op, Task
 from jaxconv._spec.sizes import Shape, is_symbolic
 
 _FEW = 4  # Up to this many terms, a fused sum is faster than one small GEMM for each frequency.
@@ -160,19 +160,12 @@ def _worth_trying(p: Task) -> bool:
     )
 
 
-def _obstacle(p: Problem) -> str | None:
-    if dtypes.kind(p.operand_dtype) < dtypes.FLOAT:
-        return f"its transforms round, so it cannot be exact in {p.operand_dtype}"
-    return None
-
-
 LOWERING = Lowering(
     {Op.FORWARD: forward, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
     _counts,
     "its time hardly grows with the number of taps",
     _worth_trying,
-    _obstacle,
     available=lambda p: p.op is Op.FORWARD or not p.geometry.inflated,
     exact=False,
     slices_channels=True,

@@ -183,10 +183,6 @@ def call(p: Task) -> str:
     return "float32" if _slides(_slab(p)) else "matmul"
 
 
-def _pixels_under(blocks: Blocks, g: Geometry) -> int:
-    return blocks.size[0] * math.prod(g.footprint(blocks.size[1:]))
-
-
 def schedule(p: Task) -> Schedule:
     s, g = _slab(p), p.geometry
     if _is_one_product(p):
@@ -205,7 +201,7 @@ def schedule(p: Task) -> Schedule:
     limit = min(limit, onednn.MOST_TAPS, g.windows if g.rank == 3 else limit)
     while True:
         blocks = Blocks.of_at_most(limit, (p.batch, *g.out))
-        size = 4 * _pixels_under(blocks, g) * s.channels
+        size = 4 * blocks.size[0] * math.prod(g.footprint(blocks.size[1:])) * s.channels
         if size <= 2 * cap or limit <= 1:
             return Schedule(blocks, size, copies=totals + converted)
         limit //= 2

@@ -116,8 +116,6 @@ def _obstacle(p: Problem) -> str | None:
         return f"it needs stride 1 and one group, got stride={g.stride} and groups={p.groups}"
     if not any(1 < k < MAX_TILE for k in g.kernel):
         return f"it needs an axis of 2 to {MAX_TILE - 1} taps, got {g.kernel}"
-    if dtypes.kind(p.operand_dtype) < dtypes.FLOAT:
-        return f"its transforms round, so it cannot be exact in {p.operand_dtype}"
     return None
 
 
