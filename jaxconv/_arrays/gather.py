@@ -57,7 +57,7 @@ def _take_inside(rows: Array, index: Array, inside: Array | None) -> Array:
 
 def kept(a: Array, keep: Array) -> Array:
     """`a`, zeroed where `keep`, which has its leading axes, is false. That removes a NaN too."""
-    return lax.select(lax.broadcast_in_dim(keep, a.shape, range(keep.ndim)), a, lax.full_like(a, 0))
+    return jnp.where(lax.expand_dims(keep, range(keep.ndim, a.ndim)), a, jnp.zeros((), a.dtype))
 
 
 def once_per_tap(compute: Callable[[int, Index], Any]) -> Callable[[int, Index], Any]:
