@@ -94,8 +94,8 @@ def spread(dy: Array, won: Array | None, g: Geometry, target: Target) -> Array:
     if few_channels and g.unit_stride and target.is_cpu:
         return _spread_mirrored(dy, won, g, target)
     overlap = math.prod(map(ceil_div, g.kernel, g.stride))
-    # A gather is faster on long rows, and for the winners of windows that lie side by side.
-    apart = overlap == 1 and won is None and (few_channels or g.taps > 9)
+    # A gather is faster on long rows, and on a CPU for the winners of windows that do not overlap.
+    apart = overlap == 1 and (won is None or not target.is_cpu) and (few_channels or g.taps > 9)
     if (apart or (few_channels and 1 < overlap <= UNROLL)) and max(g.dilation) == 1:
         return _spread_by_cell(dy, won, g, target)
     return materialize(lambda: _spread_by_gather(dy, won, g), target)

@@ -201,6 +201,13 @@ def test_an_accelerator_gets_no_scatter_and_no_gather(platform):
     assert not re.search(r"stablehlo.(select_and_scatter|scatter|gather|while)", text)
 
 
+@pytest.mark.parametrize(("platform", "gathers"), [("cpu", True), ("cuda", False)])
+def test_only_a_cpu_gathers_the_gradient_of_large_disjoint_maxima(platform, gathers):
+    step = with_gradients(P(max_pool, kernel_size=(8, 7)))
+    traced = step.trace(shaped(2, 16, 21, 16), shaped(2, 2, 3, 16))
+    assert ("stablehlo.gather" in traced.lower(lowering_platforms=(platform,)).as_text()) == gathers
+
+
 @pytest.mark.sample(7)
 @every_plan
 @pytest.mark.parametrize("channels", [1, 8])
