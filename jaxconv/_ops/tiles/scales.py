@@ -33,7 +33,8 @@ def _fraction(value: Any) -> Fraction:
 
 def infer(tile: Shape, result: Shape, result_for: Callable[[Shape], Shape]) -> list[Fraction]:
     """The scales, where shapes leave no doubt. `result_for` traces the model on another size."""
-    scales = list(map(_whole_scale, tile, result))
+    sizes = zip(tile, result)
+    scales = [Fraction(m, n) if m and (m % n == 0 or n % m == 0) else Fraction(1) for n, m in sizes]
     turns = f"fn turns a tile of {tile} into {result}"
     if min(scales) < 1:
         trimming = [max(scale, Fraction(1)) for scale in scales]
@@ -62,10 +63,6 @@ def infer(tile: Shape, result: Shape, result_for: Callable[[Shape], Shape]) -> l
                 f"returns for each that it takes, as in map_tiles(..., scale={_shown(hint)})."
             )
     return scales
-
-
-def _whole_scale(n: int, m: int) -> Fraction:
-    return Fraction(m, n) if m and (m % n == 0 or n % m == 0) else Fraction(1)
 
 
 def _shown(scales: Sequence[Fraction]) -> str:
