@@ -51,7 +51,6 @@ class Cut:
     operands: tuple[Along | None, ...]
     results: tuple[Along | None, ...]
     skipped: int = 0  # The units that a slice lacks.
-    counts_pixels: bool = False  # Whether a sum takes each pixel once, rather than each window.
 
     def _step(self, of_pixels: bool) -> int:
         a = self.windows
@@ -105,6 +104,19 @@ class Cut:
         return lambda *arrays: self._run(jax.jit(f), target, arrays) if self.skipped else f(*arrays)
 
     def _run(self, f: Any, target: Target, arrays: Sequence[Array]) -> list[Array]:
+        def checked(i: int, a: Array) -> Array:
+            def mended() -> Array:  # Under a zeroed window, an infinite pixel gives NaN.
+                again = self._loop(f, target, arrays, by_pixels=True)[i]
+                return jnp.where(jnp.isnan(a) & jnp.isinf(again), again, a)
+
+            sums_windows = self.halo and not self.results[i]
+            return lax.cond(jnp.isnan(a).any(), mended, lambda: a) if sums_windows else a
+
+        return [checked(i, a) for i, a in enumerate(self._loop(f, target, arrays, by_pixels=False))]
+
+    def _loop(
+        self, f: Any, target: Target, arrays: Sequence[Array], by_pixels: bool
+    ) -> list[Array]:
         advance, halo, windowed = self.size - 2 * self.halo, self.halo, not self.windows.plain
 
         def view(shape: Shape, along: Along, units: int) -> _Sliced:
@@ -126,12 +138,12 @@ class Cut:
             start, after = (jnp.minimum(n * advance, self.skipped) for n in (i, i + 1))
             given = counted = parts(start)
             if not all(stores) and (halo or self.skipped % advance):
-                # A sum must count each window once, so the others are zeroed.
+                # A sum must count each window once, or each pixel, so the others are zeroed.
                 first = jnp.where(i == 0, 0, halo)
                 stop = jnp.where(start == self.skipped, -1, after - start + halo)
                 counted = list(given)
                 for j, (v, each) in enumerate(zip(views, self.operands)):
-                    if v and each and (not windowed or each.of_pixels == self.counts_pixels):
+                    if v and each and (not windowed or each.of_pixels == by_pixels):
                         counted[j] = v.zeroed(given[j], first, stop)
             sums = f(*counted)
             boxes = f(*given) if windowed and counted is not given and any(stores) else sums

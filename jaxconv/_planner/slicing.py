@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxconv._arrays.schedule import Counts
 from jaxconv._arrays.slices import Along, Cut
@@ -55,15 +54,7 @@ def _slices(p: Task, axis: int, size: int) -> Rewrite:
     }
 
     def run(compute: Compute, *operands: Array) -> Array:
-        def over(slices: Cut) -> Array:
-            return slices.around(lambda *a: [compute(*a)], p.target)(*operands)[0]
-
-        result = over(cut)
-        if cut.results[0] or not cut.halo:
-            return result
-        # An infinite pixel gives NaN with a window that a sum has zeroed. Zeroing pixels avoids it.
-        lost, again = jnp.isnan(result), dataclasses.replace(cut, counts_pixels=True)
-        return lax.cond(lost.any(), lambda: jnp.where(lost, over(again), result), lambda: result)
+        return cut.around(lambda *a: [compute(*a)], p.target)(*operands)[0]
 
     copies = sum(map(inner.nbytes, copied))
     return Rewrite(f"{name} slices", p, inner, run, copies, counts, cut.count)

@@ -127,3 +127,26 @@ def test_an_infinity_between_two_slices_stays_infinite_in_a_kernel_gradient(rng,
             expected = (np.float64(x)[reads, 0] * dy).sum(0)
             np.testing.assert_allclose(f(x, dy).ravel(), expected, atol=1e-3)
             a[i] = before
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("mode", ["constant", "reflect", "wrap", "resample"])
+def test_an_infinity_between_two_slices_stays_infinite_in_a_filter_gradient(rng, mode):
+    x, weights = random(rng, (1201,)), random(rng, (4,))
+
+    def total(weights, x):
+        if mode == "resample":
+            return signal.upfirdn(weights, x, 2, 3, mode="edge").sum()
+        return ndimage.correlate(x, weights, mode=mode, cval=2.0).sum()
+
+    f = jax.jit(jax.grad(total, (0, 1)))
+
+    def with_each_pixel_infinite():
+        found = [f(weights, np.where(np.arange(1201) == i, np.inf, x)) for i in range(1201)]
+        return np.array([np.concatenate(pair) for pair in found])
+
+    expected = with_each_pixel_infinite()
+    assert np.isinf(expected).any(1).all()
+    with budget(2000):
+        assert "stablehlo.while" in f.lower(weights, x).as_text()
+        np.testing.assert_allclose(with_each_pixel_infinite(), expected, atol=1e-3)
