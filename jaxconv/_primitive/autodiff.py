@@ -15,7 +15,7 @@ from jax.experimental import jet
 from jax.interpreters import ad
 
 from jaxconv._primitive import widening
-from jaxconv._primitive.operation import bind, primitive
+from jaxconv._primitive.operation import bind, primitive, sharded_like
 from jaxconv._primitive.vjp_rules import WITH_CUSTOM_VJP
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import Problem
@@ -88,7 +88,8 @@ def _by_custom_vjp(p: Problem, index: int, aval: Any, others: list[Array], ct: A
         return WITH_CUSTOM_VJP[p.op](p, *others[:index], a, *others[index:])
 
     # `aval` is the gradient's type. The operand's is its dual, which differs on some meshes.
-    return jax.vjp(linear, ad.zeros_like_aval(aval.to_ct_aval()))[1](ct)[0]
+    aval = aval.to_ct_aval()
+    return jax.vjp(linear, sharded_like(ad.zeros_like_aval(aval), aval))[1](ct)[0]
 
 
 ad.primitive_jvps[primitive] = _jvp
