@@ -15,7 +15,8 @@ def gemm_type(dtype: np.dtype, p: Task) -> np.dtype:
     """The type in which an operand of type `dtype` is multiplied."""
     # Most CPUs lack a 16-bit GEMM, and take half as long again to emulate it.
     halves = dtype.name in ("bfloat16", "float16") and not p.target.is_cpu
-    narrow = halves or dtypes.are_bytes(dtype)
+    # On an H100, XLA's int8 GEMM counts some products twice where a sum has under 64 terms.
+    narrow = halves or (dtypes.are_bytes(dtype) and not p.target.calls_cudnn)
     return dtype if narrow and p.accumulator.itemsize == 4 else p.accumulator
 
 

@@ -46,3 +46,8 @@ def test_bytes_in_any_mix_are_multiplied_as_int8(first, second):
 def test_bfloat16_reaches_the_gemm_where_there_are_matrix_units(platform, name):
     operands = gemm_operands(platform, "bfloat16", "bfloat16", "float32", "im2col")
     assert operands.count(f"x{name}>") == 2
+
+
+@pytest.mark.parametrize(("first", "second"), MIXES)
+def test_bytes_stay_out_of_a_gpus_int8_gemm_which_can_be_wrong(first, second):
+    assert gemm_operands("cuda", first, second, "int32", "auto").count("xi32>") == 2

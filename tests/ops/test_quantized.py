@@ -40,6 +40,8 @@ LAYER = functools.partial(quantized_conv, stride=WINDOWS.stride, padding=WINDOWS
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 def test_sums_that_float32_would_round(rng, platform):
+    if platform != "gpu" == jax.default_backend():
+        pytest.skip("a GPU cannot run another platform's plan for bytes")
     x, kernel = (random(rng, s, "uint8") | 224 for s in [(2, 5, 6, 5000), (2, 3, 5000, 3)])
     with planned_for(platform):
         jax.clear_caches()
