@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax import lax
 from scipy import sparse  # type: ignore[import-untyped]
 
 from jaxconv._spec.sizes import ceil_div
@@ -75,7 +76,15 @@ def _xp(a: Any) -> Any:
 
 def centres(scale: np.floating) -> Place:
     """Where the outputs lie among the pixels. It rounds once, as a fused multiply-add does."""
-    return lambda i: ((i.astype(scale.dtype) + 0.5).astype(float) * scale - 0.5).astype(scale.dtype)
+    info = np.finfo(scale)
+
+    def place(i: Any) -> Any:
+        wide = (i.astype(scale.dtype) + 0.5).astype(float) * scale - 0.5
+        if _xp(i) is not np:  # A GPU skips the rounding of a value that is widened again.
+            wide = lax.reduce_precision(wide, info.nexp, info.nmant)
+        return wide.astype(scale.dtype)
+
+    return place
 
 
 def nearest(size: int, out: int, place: Place) -> Band:
