@@ -78,14 +78,18 @@ def assert_same_bits(actual, expected, where=True):
     np.testing.assert_array_equal(actual.view(bits)[where], expected.view(bits)[where])
 
 
-def with_gradients(f):
-    """`(*operands, cotangent) -> (result, *gradients)`, as one program."""
+def with_gradients(f, repeatable=False):
+    """`(*operands, cotangent) -> (result, *gradients)`, as one program.
+
+    Unless it must be `repeatable`, a GPU may add the same terms in another order on each call.
+    """
 
     def step(*arrays):
         result, pull_back = jax.vjp(f, *arrays[:-1])
         return result, *pull_back(arrays[-1])
 
-    return jax.jit(step)
+    options = {"xla_gpu_exclude_nondeterministic_ops": True} if repeatable else None
+    return jax.jit(step, compiler_options=options)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from tests.helpers import (
     assert_close,
     assert_same_bits,
     cpu_mesh,
+    has_xla_convolution,
     on_cpu,
     random,
     shaped,
@@ -92,7 +93,9 @@ def assert_exact(rng, algorithm, w, channels, features, groups):
         with contenders.onednn(False):
             loose = jaxconv.explain(x, kernel, **options | {"algorithm": "auto"}, exact=False)
         assert "winograd" in repr(loose)
-    step = with_gradients(P(jaxconv.conv, **options))
+    layer, step = (with_gradients(P(jaxconv.conv, **options), same) for same in (False, True))
+    if jax.default_backend() == "gpu" and has_xla_convolution(layer, x, kernel, dy):
+        pytest.skip("cuDNN is only as exact as lax")
     clean = step(x, kernel, dy)
 
     def spots(a):
@@ -132,6 +135,27 @@ def test_a_nan_reaches_only_the_taps_that_read_it(rng, padding, tainted):
     assert np.flatnonzero(np.isnan(grad).any((1, 2))).tolist() == tainted
 
 
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("precision", ["default", "highest"])
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((32, 64, 60, 16), (11, 10, 16, 16)),
+        ((8, 128, 120, 3), (15, 14, 3, 3)),
+        ((8, 128, 120, 3), (15, 14, 1, 3)),
+        ((4, 4000, 16), (200, 16, 16)),
+    ],
+)
+def test_a_large_kernel_keeps_a_nan_in_its_windows(rng, shape, kernel, precision):
+    """Left to itself, cuDNN takes an FFT for such layers."""
+    f = P(jaxconv.conv, groups=shape[-1] // kernel[-2], precision=precision)
+    x, w = random(rng, shape), random(rng, kernel)
+    dy = random(rng, jax.eval_shape(f, x, w).shape)
+    x.flat[0] = np.nan
+    y, _, dw = with_gradients(f)(x, w, dy)
+    assert np.isnan(y).any(-1).sum() == np.isnan(dw).any(-1).sum() == 1
+
+
 def test_an_infinity_keeps_its_sign_in_the_kernel_gradient():
     x, dy = np.ones((1, 10, 8), np.float32), np.ones((1, 8, 2), np.float32)
     x[0, 1, 0], dy[0, 0] = np.inf, -1
@@ -168,6 +192,7 @@ def test_a_masked_kernel_gives_masked_pixels_no_gradient(rng, each_cpu_plan):
     ]
 
 
+@on_cpu  # At the tests' precision, cuDNN takes Winograd's algorithm for this layer.
 def test_large_values_that_share_no_window_cost_no_accuracy(rng, each_cpu_plan):
     x, dy = random(rng, (4, 34, 34, 64)), random(rng, (4, 32, 32, 64))
     x[0, 9, 9] = dy[0, 11, 11] = 1e6
@@ -218,13 +243,14 @@ def test_only_exact_false_or_its_name_allows_winograd(each_cpu_plan, name):
         gemms(exact="no")
 
 
+@on_cpu
 @pytest.mark.parametrize(
     ("options", "tried"),
     [({}, False), ({"exact": False}, True), ({"exact": False, "precision": "highest"}, False)],
 )
 def test_autotune_tries_winograd_only_where_it_is_allowed(monkeypatch, options, tried):
     monkeypatch.setattr(autotune, "measure", lambda plans: {plan.lowering: 1 for plan in plans})
-    options = {"precision": "default", "algorithm": "autotune"} | options
+    options = {"algorithm": "autotune"} | options
     for step in jaxconv.explain(shaped(1, 9, 32), shaped(3, 32, 32), **options).steps:
         assert ("winograd" in step.seconds) == tried
 

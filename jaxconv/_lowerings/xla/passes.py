@@ -21,7 +21,7 @@ from jaxconv._lowerings.xla import on_cpu
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import channels_last_numbers
 from jaxconv._spec.kernel_form import KernelForm
-from jaxconv._spec.problem import ROLES, Op, Task
+from jaxconv._spec.problem import PASSES, ROLES, Op, Task
 
 Pairs = list[tuple[int, int]]
 
@@ -111,7 +111,26 @@ def _shielded(a: Array, b: Array, p: Task) -> tuple[Array, Array]:
 
 def _convolve(a: Array, b: Array, window: Any, p: Task, **options: Any) -> Array:
     options |= {"precision": p.precision, "preferred_element_type": _types(p)[1]}
-    return lax.conv_general_dilated(a, b, *window, **options)
+    if not _cudnn_may_take_fft(p):
+        return lax.conv_general_dilated(a, b, *window, **options)
+    # The layer gains an axis of one pixel with a stride of 2, since cuDNN's FFT takes no stride.
+    # In a gradient, that stride is the dilation of `dy`.
+    stride, padding, *dilations, numbers = window
+    stride, *dilations = ((1 + (p.op is op), *s) for op, s in zip(PASSES, (stride, *dilations)))
+    numbers = lax.ConvDimensionNumbers(*((*spec[:2], a.ndim, *spec[2:]) for spec in numbers))
+    window = (stride, [(0, 0), *padding], *dilations, numbers)
+    return lax.conv_general_dilated(a[..., None], b[..., None], *window, **options)[..., 0]
+
+
+def _cudnn_may_take_fft(p: Task) -> bool:
+    """Whether to keep cuDNN from its FFT, in which one NaN reaches every pixel of an image.
+
+    For fewer taps, doing so would cost up to half of the speed. The FFT has no bfloat16.
+    """
+    g, must_be_exact = p.geometry, p.exact and p.algorithm != "xla"
+    plain = g.unit_stride and max(*g.dilation, *g.inflation) == 1
+    large = g.rank < 3 and g.taps >= 64 and _types(p)[0] != jnp.bfloat16
+    return p.target.calls_cudnn and must_be_exact and plain and large
 
 
 def _types(p: Task) -> tuple[np.dtype, np.dtype]:
