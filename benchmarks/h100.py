@@ -1,8 +1,8 @@
 """Compiles training steps for an H100, which need not be there, and shows them beside lax's.
 
 It needs jax[cuda13-local] and the CUDA toolkit's ptxas. Nothing is run or timed. It fails if a
-layer, a swapped pool or a swapped network has more kernels, bytes or loops than lax's, if a layer
-calls cuDNN as lax does not, or if one of our own pools has a loop.
+program has more loops than lax's, if a layer calls cuDNN as lax does not, or if a program with all
+of lax's calls to cuDNN has more kernels or bytes.
 """
 
 import argparse
@@ -145,7 +145,9 @@ def compare_network(name):
 def faults(ours, theirs, foreign):
     if ours.gathers < theirs.gathers:  # The bytes between devices are far dearer.
         return []
-    counts = ("kernels", "bytes", "loops", "gathers")
+    counts = ["loops", "gathers"]
+    if len(ours.convolutions) == len(theirs.convolutions):  # Otherwise only a timing can tell.
+        counts += ["kernels", "bytes"]
     more = [f"more {name}" for name in counts if getattr(ours, name) > getattr(theirs, name)]
     return more + [f"another call: {call}" for call in foreign]
 

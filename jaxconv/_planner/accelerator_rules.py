@@ -1,47 +1,37 @@
 """The rules for GPUs and TPUs, where a pass goes to XLA's convolution unless ours should be better.
 
-No rule here rests on a timing. A GPU's rule takes a pass from cuDNN only if the pass is bound by
-memory, and if its program for an H100 has fewer bytes and no more kernels than lax's. `make h100`
-shows both. For a TPU, XLA generates the convolutions itself, and no program of ours is known to
-beat them. Any other platform follows the TPU's rules.
+Each of a GPU's rules rests on timings of single passes on an H100, beside lax. For a TPU, XLA
+generates the convolutions itself, and no program of ours is known to beat them. Any other platform
+follows the TPU's rules.
 """
 
 import math
 
 from jaxconv._arrays import walk
+from jaxconv._arrays.loops import UNROLL
 from jaxconv._arrays.schedule import column_schedule
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner.common_rules import HOLES, PATCHES, SPLIT_IMAGES, Rule
-from jaxconv._spec.problem import ROLES, Op, Task
+from jaxconv._spec.problem import Op, Task
 
 
-def _per_example(p: Task) -> bool:
-    return p.op is Op.KERNEL_GRAD and p.target.lanes > 1 and p.batch == 1
-
-
-def _light_depthwise(p: Task) -> bool:
-    """Past 32 taps arithmetic takes over: an H100 does 10 multiply-adds per byte that it moves."""
+def _unusual_depthwise(p: Task) -> bool:
+    """Whether cuDNN would run a depthwise pass by its general code, which one fusion outruns."""
     g = p.geometry
-    if p.groups == 1 or not 1 < g.taps <= 32:
+    plain = max(g.dilation) == p.group_features == 1
+    tuned = plain and g.kernel in ((3, 3), (5, 5), (7, 7))  # cuDNN has code for just these.
+    if p.groups == 1 or tuned or not 1 < g.taps <= UNROLL:
         return False
-    # For 3-D and causal layers, XLA transposes or pads an image before it calls cuDNN.
-    copies = g.rank > 2 or any(a.low != a.high and a.stride == 1 for a in g.axes)
-    if p.op is Op.KERNEL_GRAD:
-        return copies or max(g.dilation) > 1 or _per_example(p)
-    if p.op is Op.INPUT_GRAD and not g.unit_stride:
-        return walk.worth_placing(g)
-    # Elsewhere we save only a copy of the kernel, and cuDNN is at its best on a plain 2-D layer.
-    plain = g.rank == 2 and max(g.dilation) == p.group_features == 1
-    return copies or not plain or g.taps <= 9
+    if p.op is Op.KERNEL_GRAD:  # Our one reduction is slow for many taps, or few channels.
+        return g.taps <= 32 and g.rank < 3 and p.group_features == 1 and p.channels >= 32
+    return p.op is Op.FORWARD or g.unit_stride or walk.worth_placing(g)
 
 
-def _per_example_gemm(p: Task) -> bool:
-    """Whether the columns are smaller than XLA's copies: three transposes, and `y` with holes."""
-    g = p.geometry
-    if not _per_example(p) or p.groups > 1 or g.rank > 2 or column_schedule(p).blocks.count > 1:
-        return False
-    holes = 0 if g.unit_stride else math.prod(g.stride)
-    return p.elements("columns") < sum(map(p.elements, ROLES[p.op])) + holes * p.elements("y")
+def _unusual_kernel_grad(p: Task) -> bool:
+    """Whether a dense layer's kernel gradient is dilated or per example, and fits in one GEMM."""
+    unusual = max(p.geometry.dilation) > 1 or (p.target.lanes > 1 and p.batch == 1)
+    dense = p.op is Op.KERNEL_GRAD and p.groups == 1
+    return dense and unusual and column_schedule(p).blocks.count == 1
 
 
 def _gradient_of_few_patches(p: Task) -> bool:
@@ -73,9 +63,9 @@ _LAST = [
 GPU = [
     *_FIRST,
     Rule("polyphase", "cuDNN would read mostly holes", _mostly_holes),
-    Rule("depthwise", "one fusion reads each array once", _light_depthwise),
-    Rule("reshape", "per-example gradients are one batched GEMM", _per_example_gemm),
-    Rule("im2col", "per-example gradients are one batched GEMM", _per_example_gemm),
+    Rule("depthwise", "cuDNN has no fast code for this kernel", _unusual_depthwise),
+    Rule("reshape", "cuDNN has no fast code for this gradient", _unusual_kernel_grad),
+    Rule("im2col", "cuDNN has no fast code for this gradient", _unusual_kernel_grad),
     Rule("reshape", "few patches are one GEMM, with fewer copies", _gradient_of_few_patches),
     *_LAST,
 ]

@@ -44,8 +44,9 @@ def test_the_suite_has_the_convolutions_of_lax_or_else_no_loop(name, platform):
     )
     theirs = exported(with_gradients(contenders.by_lax(forward)), *operands(forward))
     assert convolutions(ours) <= convolutions(theirs)
-    assert not operations(ours).keys() & CPU_TRICKS
-    if platform == "tpu" or (layer.groups == 1 and layer.kernel != layer.stride):
+    dilated = max(layer.dilation) > 1  # A GPU gathers the columns for its kernel gradient.
+    assert operations(ours).keys() & CPU_TRICKS <= ({"gather"} if dilated else set())
+    if platform == "tpu" or (layer.groups == 1 and layer.kernel != layer.stride and not dilated):
         assert convolutions(ours) == convolutions(theirs) and convolutions(ours).total() == 3
         assert not operations(ours).keys() & {"pad", "slice"}
         assert "optimization_barrier" not in ours or jax.__version_info__ < (0, 12)
@@ -109,3 +110,15 @@ def test_older_jax_fuses_nothing_into_a_gpu_gemm():
     found = operations(exported(step, *operands(layer, "float32")))
     assert found["dot_general"] == 3
     assert found["optimization_barrier"] == (6 if jax.__version_info__ < (0, 12) else 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "axes"), [({}, 3), ({"exact": False}, 2), ({"algorithm": "xla"}, 2)]
+)
+def test_a_strided_axis_keeps_cudnn_from_its_fft(options, axes):
+    shapes = shaped(2, 12, 13, 3), shaped(9, 8, 3, 4), shaped(2, 4, 6, 4)
+    calls = convolutions(exported(with_gradients(P(jaxconv.conv, **options)), *shapes))
+    assert len(calls) == 3
+    for call in calls:
+        assert re.findall(r"tensor<([^>]*)>", call)[-1].count("x") == axes + 2
+        assert bool(re.search(r"(stride|dilate) = \[2, ", call)) == (axes == 3)

@@ -48,6 +48,7 @@ def ran(monkeypatch):
 DENSE, PATCHES = windows((8, 7), (3, 2), 2), windows((8, 9), (4, 3), (4, 3), padding=(0, 0))
 BOTH, RANK_4 = windows((17,), (3,), 2, 3), windows((3, 2, 4, 2), (2, 1, 3, 2), padding=(0, 1))
 BY_XLA, DEPTHWISE, GATHER = "xla xla xla", "depthwise depthwise depthwise", "im2col im2col im2col"
+BUT_THE_KERNEL = "depthwise depthwise xla"
 
 # windows, channels, features, groups, dtype, a GPU's three lowerings, a TPU's
 LAYERS = {
@@ -57,20 +58,24 @@ LAYERS = {
     "complex": (DENSE, 3, 4, 1, "complex64", BY_XLA, BY_XLA),
     "float64": (DENSE, 3, 4, 1, "float64", BY_XLA, GATHER),
     "few patches": (PATCHES, 3, 4, 1, "float32", "xla reshape reshape", BY_XLA),
-    "depthwise": (DENSE, 3, 3, 3, "bfloat16", "depthwise depthwise xla", BY_XLA),
-    "depthwise 5x4": (windows((8, 7), (5, 4)), 3, 3, 3, "float32", BY_XLA, BY_XLA),
-    "multiplier": (windows((8, 7), (5, 2)), 3, 6, 3, "float32", "depthwise depthwise xla", BY_XLA),
-    "dilated": (windows((8, 7), (3, 2), 1, (2, 3)), 3, 6, 3, "float32", DEPTHWISE, BY_XLA),
-    "3-D": (windows((4, 3, 5), (2, 1, 3)), 3, 3, 3, "float32", DEPTHWISE, BY_XLA),
-    "causal": (windows((9,), (4,), padding=(3, 0)), 3, 3, 3, "float32", DEPTHWISE, BY_XLA),
-    "long": (windows((50,), (34,)), 3, 3, 3, "float32", BY_XLA, BY_XLA),
+    "dilated": (windows((8, 7), (3, 2), 1, (2, 3)), 3, 4, 1, "float32", "xla xla im2col", BY_XLA),
+    "large": (windows((12, 13), (9, 8)), 3, 4, 1, "float32", BY_XLA, BY_XLA),
+    "depthwise": (DENSE, 32, 32, 32, "bfloat16", DEPTHWISE, BY_XLA),
+    "depthwise 5x5": (windows((8, 7), (5, 5)), 32, 32, 32, "float32", BY_XLA, BY_XLA),
+    "dilated 3x3": (windows((8, 7), (3, 3), 1, (2, 3)), 32, 32, 32, "float32", DEPTHWISE, BY_XLA),
+    "causal": (windows((9,), (4,), padding=(3, 0)), 32, 32, 32, "float32", DEPTHWISE, BY_XLA),
+    "few channels": (DENSE, 3, 3, 3, "float32", BUT_THE_KERNEL, BY_XLA),
+    "multiplier": (windows((8, 7), (3, 3)), 32, 64, 32, "float32", BUT_THE_KERNEL, BY_XLA),
+    "3-D": (windows((4, 3, 5), (2, 1, 3)), 32, 32, 32, "float32", BUT_THE_KERNEL, BY_XLA),
+    "long": (windows((50,), (34,)), 32, 32, 32, "float32", BUT_THE_KERNEL, BY_XLA),
+    "longer": (windows((90,), (74,)), 3, 3, 3, "float32", BY_XLA, BY_XLA),
     # What cuDNN refuses.
     "int8": (DENSE, 3, 4, 1, "int8", GATHER, BY_XLA),
     "int32 patches": (PATCHES, 6, 4, 2, "int32", "reshape reshape reshape", BY_XLA),
     "int16 long": (windows((90,), (76,), 3), 2, 4, 2, "int16", DEPTHWISE, BY_XLA),
     "4-D": (RANK_4, 3, 4, 1, "float32", GATHER, BY_XLA),
     "strided and dilated": (BOTH, 3, 4, 1, "bfloat16", GATHER, BY_XLA),
-    "the same in float32": (BOTH, 3, 4, 1, "float32", BY_XLA, BY_XLA),
+    "the same in float32": (BOTH, 3, 4, 1, "float32", "xla xla im2col", BY_XLA),
 }
 
 
@@ -105,12 +110,12 @@ def test_picks_and_results(rng, ran, name, platform):
     [
         (DENSE, 3, 1, "im2col"),
         (windows((8, 7), (1, 1), padding=(0, 0)), 3, 1, "reshape"),
-        (windows((8, 7), (5, 4)), 6, 6, "depthwise"),
-        (windows((20, 19), (3, 4)), 5, 1, "xla"),  # Its columns would outweigh XLA's copies.
+        (windows((8, 7), (5, 4)), 36, 36, "depthwise"),
+        (windows((8, 7), (3, 3)), 36, 36, "xla"),
     ],
 )
 def test_per_example_gradients(rng, ran, w, channels, groups, expected):
-    x, kernel, dy = arrays(rng, w, channels, 6, groups, batch=3)
+    x, kernel, dy = arrays(rng, w, channels, 36, groups, batch=3)
     step = jax.vmap(with_gradients(P(jaxconv.conv, **options_of(w, groups))), (0, None, 0))
     with planned_for("gpu"):
         actual = jax.jit(step)(x, kernel, dy)[2]
