@@ -96,7 +96,9 @@ def test_a_named_lowering_on_an_input_with_holes(algorithm, seed):
     theirs = functools.partial(lax.conv_general_dilated, **window)
     named = functools.partial(ours.conv_general_dilated, **window, algorithm=algorithm)
     dy = random(rng, jax.eval_shape(theirs, x, w).shape)
-    assert_close(with_gradients(named)(x, w, dy), with_gradients(theirs)(x, w, dy))
+    with jax.default_device("cpu"):  # On a GPU, lax is wrong for some layers with four axes.
+        expected = with_gradients(theirs)(x, w, dy)
+    assert_close(with_gradients(named)(x, w, dy), expected)
 
 
 @pytest.mark.sample(5)

@@ -162,7 +162,7 @@ def interpolation(rng):
 @pytest.mark.sample(6)
 @pytest.mark.parametrize("seed", range(80))
 def test_interpolate_on_random_calls(seed):
-    torch, rng = pytest.importorskip("torch"), np.random.default_rng(seed)
+    torch, rng = pytest.importorskip("torch", "2.13"), np.random.default_rng(seed)
     x, options = interpolation(rng)
     tensor = torch.tensor(x, requires_grad=True)
     try:

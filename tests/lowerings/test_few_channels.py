@@ -46,7 +46,8 @@ def test_the_band_with_holes_and_blocks(seed):
 def test_the_band_keeps_signs_of_infinities_and_the_bits_of_the_rest(rng):
     x, kernel, dy = random(rng, (500, 1)), random(rng, (74, 1, 1)), random(rng, (143, 1))
     ours, plain = (
-        with_gradients(P(jaxconv.conv, stride=3, algorithm=name)) for name in ("banded", "im2col")
+        with_gradients(P(jaxconv.conv, stride=3, algorithm=name), repeatable=True)
+        for name in ("banded", "im2col")
     )
     clean = ours(x, kernel, dy)
     x[5], x[499] = np.inf, -np.inf

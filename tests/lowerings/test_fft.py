@@ -15,6 +15,7 @@ PHOTO, BLUR = shaped(1, 1024, 1024, 1), shaped(65, 65, 1, 1)
 
 
 def steps(x=PHOTO, kernel=BLUR, **options):
+    options = {"precision": "default"} | options
     return explain(x, kernel, padding="SAME", platform="cpu", **options).steps
 
 

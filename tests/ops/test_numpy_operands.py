@@ -10,7 +10,7 @@ import pytest
 import jaxconv
 from jaxconv.compat import torch as F
 from tests.calls import CALLS, operands_for
-from tests.helpers import assert_same_bits, random
+from tests.helpers import assert_close, assert_same_bits, random
 
 
 def aligned(a):
@@ -72,7 +72,10 @@ def test_an_eager_loop_gets_each_frame(rng, name):
             results.append(
                 f(*(b if m else jnp.array(a) for a, b, m in zip(frame, buffers, from_numpy)))
             )
-        assert_same(results, expected)
+        if name.startswith("map_tiles") and jax.default_backend() == "gpu":
+            assert_close(results, expected)  # It adds overlapping tiles in no fixed order.
+        else:
+            assert_same(results, expected)
 
 
 @pytest.mark.by_version

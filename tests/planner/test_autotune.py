@@ -101,7 +101,7 @@ def test_a_cpu_skips_hopeless_candidates(race):
     ("kernel", "options", "candidates"),
     [
         ((7, 7, 3, 64), {"stride": 2}, "im2col, xla"),
-        ((9, 8, 3, 64), {"exact": False}, "im2col, fft, xla"),
+        ((9, 8, 3, 64), {"exact": False, "precision": "default"}, "im2col, fft, xla"),
         ((3, 3, 4, 64), {"groups": 16}, "im2col, xla"),
         ((7, 7, 1, 64), {"groups": 64}, "im2col, depthwise, xla"),
         ((16, 16, 3, 64), {"stride": 16}, "im2col, reshape, xla"),

@@ -10,7 +10,7 @@ import pytest
 from jaxconv import conv, explain
 from jaxconv._planner.plan import Plan
 from jaxconv.compat import lax as compat_lax
-from tests.helpers import compiled_text, has_onednn, on_cpu, random, shaped
+from tests.helpers import has_onednn, has_xla_convolution, on_cpu, random, shaped
 
 
 def lowerings(x, kernel, dtype="float32", **options):
@@ -156,7 +156,7 @@ def test_a_plan_counts_the_blocks_of_every_group():
 
 def test_xla_is_xla():
     f = functools.partial(conv, algorithm="xla")
-    assert "convolution(" in compiled_text(f, shaped(2, 9, 9, 16), shaped(3, 3, 16, 16))
+    assert has_xla_convolution(f, shaped(2, 9, 9, 16), shaped(3, 3, 16, 16))
 
 
 def test_xla_gets_an_unread_tail_without_a_copy():

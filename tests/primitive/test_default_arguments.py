@@ -16,7 +16,7 @@ from jaxconv._planner.plan import Plan
 from jaxconv._primitive import vjp_rules
 from jaxconv._spec.problem import Op
 from tests.functions import FUNCTIONS, chooses
-from tests.helpers import assert_close, cpu_mesh, random, shaped, with_gradients
+from tests.helpers import assert_close, cpu_mesh, on_cpu, random, shaped, with_gradients
 
 P = functools.partial
 
@@ -129,6 +129,7 @@ def test_a_checkpoint_policy_saves_every_kind_of_convolution(rng, capsys, name):
     assert_close(*(jax.jit(jax.grad(each, (0, 1)))(*operands) for each in (saving, loss)))
 
 
+@on_cpu  # cuDNN's own workspace can be larger still.
 def test_grad_of_vmap_builds_one_kernel_gradient():
     def loss(kernel, x):
         return (jax.vmap(P(jaxconv.conv, kernel=kernel, padding="SAME"))(x) ** 2).sum()

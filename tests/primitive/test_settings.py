@@ -12,7 +12,7 @@ from jax.experimental import checkify, jet
 import jaxconv
 from jaxconv import conv
 from jaxconv._planner import autotune
-from tests.helpers import assert_close, planned_for, random, shaped, with_gradients
+from tests.helpers import assert_close, on_cpu, planned_for, random, shaped, with_gradients
 from tests.reference import lax_conv
 
 P = functools.partial
@@ -126,6 +126,7 @@ def test_checkify_sees_a_nan_at_the_next_operation(operands):
     assert "nan" in checked(np.full_like(operands[0], np.inf), operands[1])[0].get()
 
 
+@on_cpu  # On a GPU, JAX counts them only once a program is compiled.
 def test_xla_reports_the_flops_of_lax():
     def flops(f):
         return (

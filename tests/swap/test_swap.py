@@ -12,7 +12,7 @@ from jax.ad_checkpoint import Offloadable, Recompute, checkpoint_name
 from jax.experimental import checkify
 
 from jaxconv import conv
-from tests.helpers import assert_close, cpu_mesh, has_xla_convolution, random, shaped, swap
+from tests.helpers import assert_close, cpu_mesh, has_xla_convolution, on_cpu, random, shaped, swap
 
 
 def assert_same_without_xla(plain, swapped, *args):
@@ -260,6 +260,7 @@ def test_precision_and_weak_types_are_kept(operands):
 
 
 @pytest.mark.sweep
+@on_cpu  # A GPU then multiplies in TF32, which the tolerance does not allow for.
 @pytest.mark.parametrize("algorithm", ["TF32_TF32_F32", "BF16_BF16_F32"])
 def test_a_default_dot_algorithm_is_ignored_as_by_lax(operands, algorithm):
     with jax.default_matmul_precision(algorithm):
