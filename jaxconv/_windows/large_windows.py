@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxconv._arrays import own_calls
 from jaxconv._arrays.loops import positions, unravel
 from jaxconv._spec.geometry import Geometry
 
@@ -21,7 +22,8 @@ def reduce_window(x: Any, initial: Any, operation: Any, g: Geometry) -> Any:
     """`lax.reduce_window` over the windows of `g`, of one image or of a tuple of them."""
     kernel, stride, dilation = ((1, *each, 1) for each in (g.kernel, g.stride, g.dilation))
     padding = [(0, 0), *g.padding, (0, 0)]
-    return lax.reduce_window(x, initial, operation, kernel, stride, padding, None, dilation)
+    with own_calls.marked():
+        return lax.reduce_window(x, initial, operation, kernel, stride, padding, None, dilation)
 
 
 def winners(x: Array, least: np.ndarray, g: Geometry) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._arrays import kernels
+from jaxconv._arrays import kernels, own_calls
 from jaxconv._arrays.blocks import Blocks
 from jaxconv._arrays.gemm import can_win, gemm_type
 from jaxconv._arrays.padding import crop, pad_zeros
@@ -111,15 +111,19 @@ def _shielded(a: Array, b: Array, p: Task) -> tuple[Array, Array]:
 
 def _convolve(a: Array, b: Array, window: Any, p: Task, **options: Any) -> Array:
     options |= {"precision": p.precision, "preferred_element_type": _types(p)[1]}
+
+    def call(*arguments: Any) -> Array:
+        with own_calls.marked():
+            return lax.conv_general_dilated(*arguments, **options)
+
     if not _cudnn_may_take_fft(p):
-        return lax.conv_general_dilated(a, b, *window, **options)
+        return call(a, b, *window)
     # The layer gains an axis of one pixel with a stride of 2, since cuDNN's FFT takes no stride.
     # In a gradient, that stride is the dilation of `dy`.
     stride, padding, *dilations, numbers = window
     stride, *dilations = ((1 + (p.op is op), *s) for op, s in zip(PASSES, (stride, *dilations)))
     numbers = lax.ConvDimensionNumbers(*((*spec[:2], a.ndim, *spec[2:]) for spec in numbers))
-    window = (stride, [(0, 0), *padding], *dilations, numbers)
-    return lax.conv_general_dilated(a[..., None], b[..., None], *window, **options)[..., 0]
+    return call(a[..., None], b[..., None], stride, [(0, 0), *padding], *dilations, numbers)[..., 0]
 
 
 def _cudnn_may_take_fft(p: Task) -> bool:
