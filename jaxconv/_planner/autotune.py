@@ -3,7 +3,6 @@
 import functools
 import logging
 import math
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,15 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconv._planner import stored_timings
+from jaxconv._planner import stored_timings, timing
 from jaxconv._planner.plan import Plan
 from jaxconv._spec import dtypes
 from jaxconv._spec.problem import ROLES, Task
 
-_ROUNDS = 6
-_HOPELESS = 3  # A candidate this many times slower than the best gets no further rounds.
 _CLEAR_WIN = 0.9  # The rule's choice stays unless another takes at most this share of its time.
-_BURST_SECONDS, _LONGEST_BURST = 0.005, 32
 
 _logger = logging.getLogger("jaxconv")
 
@@ -61,26 +57,13 @@ def _race(plans: tuple[Plan, ...], device: Any) -> dict[str, float]:
     if p.target.lanes * sum(map(p.nbytes, ROLES[p.op])) > _room(device):
         return {}
     arrays = _operands(p, device)
-    calls: dict[str, Callable[[], jax.Array]] = {}
-    best: dict[str, float] = {}
-
-    def take_turn(plan: Plan, number: int) -> None:
-        if number == 0:
+    calls = {}
+    for plan in plans:
+        try:
             calls[plan.lowering] = _warmed_up(plan, arrays, device)
-            best[plan.lowering] = _burst(calls[plan.lowering], 1)
-        elif number == 1 or best[plan.lowering] < _HOPELESS * min(best.values()):
-            length = min(math.ceil(_BURST_SECONDS / best[plan.lowering]), _LONGEST_BURST)
-            best[plan.lowering] = min(best[plan.lowering], _burst(calls[plan.lowering], length))
-
-    # Candidates take turns, so that a slow spell of the machine falls on all alike.
-    for number in range(_ROUNDS):
-        for plan in (each for each in plans if number == 0 or each.lowering in best):
-            try:
-                take_turn(plan, number)
-            except Exception as error:  # Compilers and allocators raise errors of many types.
-                _logger.info("autotune skips %s for the %s: %s", plan.lowering, p.op.value, error)
-                best.pop(plan.lowering, None)
-    return best
+        except Exception as error:  # Compilers and allocators raise errors of many types.
+            _logger.info("autotune skips %s for the %s: %s", plan.lowering, p.op.value, error)
+    return timing.race(calls)
 
 
 def _lanes(p: Task) -> tuple[int, ...]:
@@ -89,9 +72,8 @@ def _lanes(p: Task) -> tuple[int, ...]:
 
 def _operands(p: Task, device: Any) -> list[jax.Array]:
     dtype = np.int8 if p.mixed_bytes else p.operand_dtype
-    values = np.random.default_rng(0).standard_normal(2**16 + 1).astype(dtype)
     shapes = (_lanes(p) + p.shape(role, (p.batch,)) for role in p.operand_roles)
-    arrays = [np.resize(values, shape) for shape in shapes]
+    arrays = [timing.noise(shape, dtype) for shape in shapes]
     if p.packed:
         arrays[-1] = arrays[-1] == 0  # Where the segments end does not change the time.
     return jax.device_put(arrays, device)
@@ -111,12 +93,3 @@ def _warmed_up(plan: Plan, arrays: list[jax.Array], device: Any) -> Callable[[],
         raise MemoryError(f"it needs {needed} bytes")
     program(*arrays).block_until_ready()
     return functools.partial(program, *arrays)
-
-
-def _burst(call: Callable[[], jax.Array], length: int) -> float:
-    """Seconds per call. Only the last call is awaited, so launches overlap with the work."""
-    start = time.perf_counter()
-    for _ in range(length - 1):
-        call()
-    call().block_until_ready()
-    return (time.perf_counter() - start) / length

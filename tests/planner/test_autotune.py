@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from jaxconv import conv, explain
-from jaxconv._planner import autotune, stored_timings
+from jaxconv._planner import autotune, stored_timings, timing
 from jaxconv._planner.plan import Plan
 from tests import reference
 from tests.helpers import assert_close, on_cpu, planned_for, random, shaped, with_gradients
@@ -141,7 +141,7 @@ def test_the_rules_choice_stays_unless_another_clearly_wins(race, other, kept):
 def test_only_the_last_call_of_a_burst_is_awaited(monkeypatch):
     call = mock.Mock()
     monkeypatch.setattr(autotune, "_warmed_up", lambda *_: call)
-    monkeypatch.setattr(autotune.time, "perf_counter", lambda: 2**-15 * call.call_count)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: 2**-15 * call.call_count)
     assert set(tuned().seconds.values()) == {2**-15}
     assert call.call_count > 20 * call.return_value.block_until_ready.call_count
 
