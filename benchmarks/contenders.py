@@ -139,6 +139,16 @@ def onednn(allowed):
     return contextlib.nullcontext() if allowed else mock.patch.dict(os.environ, JAXCONV_ONEDNN="0")
 
 
+@contextlib.contextmanager
+def installed(**options):
+    """A context for compiling. A program that is compiled ahead of time outlasts it."""
+    jaxconv.install(**options)
+    try:
+        yield
+    finally:
+        jaxconv.uninstall()
+
+
 def by_lax(layer, layout="channels_last", **options):
     s = "DHW"[-len(layer.kernel) :]
     image, kernel = (f"N{s}C", f"{s}IO") if layout == "channels_last" else (f"NC{s}", f"OI{s}")

@@ -14,8 +14,11 @@ from jaxconv._ops.sharded import sharded_conv, sharded_conv_transpose
 from jaxconv._ops.streaming import causal_conv_step, causal_conv_transpose_step
 from jaxconv._ops.tiles.function import map_tiles
 from jaxconv._spec.version import __version__ as __version__
+from jaxconv._swap.costs import Profile as Profile
 from jaxconv._swap.entry import Swapped as Swapped
 from jaxconv._swap.entry import swap
+from jaxconv._swap.installing import install, uninstall
+from jaxconv._swap.profiling import profile
 from jaxconv._swap.report import Report as Report
 
 __all__ = [
@@ -30,11 +33,14 @@ __all__ = [
     "deform_conv",
     "explain",
     "im2col",
+    "install",
     "map_tiles",
     "max_pool",
+    "profile",
     "quantized_conv",
     "scan_windows",
     "sharded_conv",
     "sharded_conv_transpose",
     "swap",
+    "uninstall",
 ]

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from jaxconv._planner.plan import Plan
+
 gc.set_threshold(100_000)  # JAX's caches hold millions of objects, which each collection visits.
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
@@ -84,6 +86,14 @@ def nnx():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The plans that are traced."""
+    plans, run = [], Plan.run
+    monkeypatch.setattr(Plan, "run", lambda plan, *a: plans.append(plan) or run(plan, *a))
+    return plans
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
-"""Times whole models, plain, under `swap` and in PyTorch: a training step, and one example."""
+"""Times whole models: plain, with `swap` or `install`, and in PyTorch."""
 
 import argparse
+import contextlib
 import functools
 import re
 import time
@@ -15,12 +16,14 @@ from benchmarks.networks.models import MODELS
 from benchmarks.networks.work import Work
 
 
-def compiled(work, wrap):
+def compiled(work, wrap, line=contextlib.nullcontext):
     """A call to the program, the seconds to trace and compile it, and its temporary bytes."""
     jax.clear_caches()
-    start = time.perf_counter()
-    program = jax.jit(work.program(wrap)).lower(*work.arguments).compile()
-    seconds, temporaries = time.perf_counter() - start, program.memory_analysis().temp_size_in_bytes
+    with line():
+        start = time.perf_counter()
+        program = jax.jit(work.program(wrap)).lower(*work.arguments).compile()
+        seconds = time.perf_counter() - start
+    temporaries = program.memory_analysis().temp_size_in_bytes
     return functools.partial(program, *work.arguments), seconds, temporaries
 
 
@@ -41,11 +44,12 @@ def check(work, calls, peers):
 def measure(model, training, algorithm, rounds):
     """One row. A pair is the figure for the default, then the one for `exact=False`."""
     work, swap = Work(model, training), functools.partial(jaxconv.swap, algorithm=algorithm)
-    wraps = {"plain": lambda f: f, "swap": swap}
-    wraps |= {"inexact": functools.partial(swap, exact=False)} if training else {}
+    installed = functools.partial(contenders.installed, algorithm=algorithm)
+    wraps = {"plain": [lambda f: f], "install": [lambda f: f, installed], "swap": [swap]}
+    wraps |= {"inexact": [functools.partial(swap, exact=False)]} if training else {}
     calls, seconds, temporaries, peers = {}, {}, {}, {}
     for name, wrap in wraps.items():
-        calls[name], seconds[name], temporaries[name] = compiled(work, wrap)
+        calls[name], seconds[name], temporaries[name] = compiled(work, *wrap)
     if contenders.pytorch():
         from benchmarks.networks import in_torch
 
@@ -53,13 +57,15 @@ def measure(model, training, algorithm, rounds):
     check(work, calls, peers)
     if model.framework != "Flax":
         calls["twin"], *_ = compiled(Work(model._replace(framework="Flax"), training), swap)
-    ms, ours = timing.race(calls | peers, rounds), list(wraps)[1:]
+    ms, ours = timing.race(calls | peers, rounds), list(wraps)[2:]
     row = {"swap, ms": [ms[name] for name in ours]}
     row["vs plain"] = [ms["plain"] / ms[name] for name in ours]
     if peers:
         row["vs PyTorch"] = [min(map(ms.get, peers)) / ms[name] for name in ours]
     if "twin" in ms:
         row["vs Flax twin"] = [ms["twin"] / ms["swap"]]
+    row["install vs swap"] = [ms["swap"] / ms["install"]]
+    row["install vs plain"] = [ms["plain"] / ms["install"]]
     row["temporaries, MB"] = [temporaries["swap"] / 1e6]
     row["plain's, MB"] = [temporaries["plain"] / 1e6]
     row["compile time, over plain"] = [seconds["swap"] / seconds["plain"]]
@@ -68,7 +74,7 @@ def measure(model, training, algorithm, rounds):
 
 def show(title, rows):
     columns = list(max(rows.values(), key=len))
-    compared = (c for c in columns if c.startswith(("vs", "compile")))
+    compared = (c for c in columns if c.startswith(("vs", "install", "compile")))
     ratios = {c: [row[c] for row in rows.values() if c in row] for c in compared}
     rows = rows | {"geometric mean": {c: np.exp(np.log(v).mean(0)) for c, v in ratios.items()}}
 

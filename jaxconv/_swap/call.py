@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,9 +11,11 @@ import numpy as np
 
 from jaxconv._ops.arguments import Planning
 from jaxconv._ops.operands import converted
-from jaxconv._swap import held, state
+from jaxconv._swap import held, out_of_reach, state
 from jaxconv._swap.interception import Interceptor
 from jaxconv._swap.report import Recorder, Report
+
+_ARRAYS = jax.Array | jax.Ref | jax.ShapeDtypeStruct
 
 
 class Wrapper:
@@ -25,6 +28,7 @@ class Wrapper:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = jax.tree.map(_from_numpy, (args, kwargs), is_leaf=state.is_node)
+        out_of_reach.check_arguments(jax.tree.leaves(args, state.is_node))
         return state.carry_across(self._interceptor.call, _apply, (self._held, args, kwargs))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
@@ -32,21 +36,35 @@ class Wrapper:
 
         `jax.ShapeDtypeStruct`s may stand for arrays. The call is only traced, so no state changes.
         """
-        leaves, structure = jax.tree.flatten(state.detach((self._held, args, kwargs)))
-        leaves = list(map(_from_numpy, leaves))
+        run, arrays = as_program(self.__wrapped__, args, kwargs)
         recorder = Recorder(self._interceptor.replacer.planning)
-
-        def trace(arrays: dict[int, Any]) -> None:
-            traced = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
-            _apply(state.attach(jax.tree.unflatten(structure, traced)))
-
-        is_array = jax.Array | jax.ShapeDtypeStruct
-        arrays = {i: a for i, a in enumerate(leaves) if isinstance(a, is_array)}
-        jax.make_jaxpr(lambda a: Interceptor(recorder, exhaustive=True).call(trace, a))(arrays)
+        jax.make_jaxpr(lambda a: Interceptor(recorder, exhaustive=True).call(run, a))(arrays)
         return Report(tuple(recorder.found))
 
     def __repr__(self) -> str:
         return f"swap({self.__wrapped__!r})"
+
+
+def as_program(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], list[Any]]:
+    """A call as a pure function of a list of arrays, and that list, which holds the model's too.
+
+    The function works on copies of any state, and returns what it wrote to them with its results.
+    """
+    leaves, structure = jax.tree.flatten(state.detach((held.hold(fn), args, kwargs)))
+    leaves = list(map(_from_numpy, leaves))
+    places = [i for i, a in enumerate(leaves) if isinstance(a, _ARRAYS)]
+
+    def run(arrays: list[Any]) -> list[Any]:
+        copies = [jax.new_ref(a[...]) if isinstance(a, jax.Ref) else a for a in arrays]
+        given = dict(zip(places, copies))
+        traced = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
+        inputs = state.attach(jax.tree.unflatten(structure, traced))
+        results = jax.tree.leaves(state.detach((_apply(inputs), inputs)))
+        results = [a[...] if isinstance(a, jax.Ref) else a for a in results]
+        unchanged = set(map(id, arrays))
+        return [a for a in results if isinstance(a, jax.Array) and id(a) not in unchanged]
+
+    return run, [leaves[i] for i in places]
 
 
 def for_pickle(fn: Any, planning: Planning) -> Any:

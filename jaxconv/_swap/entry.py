@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 
 from jaxconv._ops.arguments import Planning
 from jaxconv._ops.names import Algorithm
-from jaxconv._swap import flax_module
+from jaxconv._swap import flax_module, out_of_reach
 from jaxconv._swap.function import SwappedFunction
 from jaxconv._swap.interception import Interceptor
 from jaxconv._swap.model import SwappedModel
@@ -84,6 +84,7 @@ def swap(
             f"fn must be callable, got {type(fn).__name__}. Pass a function, a model, or a method "
             "such as model.apply."
         )
+    out_of_reach.check_callable(fn)
     if flax_module.base_of(fn):
         return flax_module.swapped(fn, planning)
     is_function = inspect.isroutine(fn) or isinstance(fn, functools.partial | type)

@@ -12,7 +12,8 @@ import jax
 from jax.extend import core, linear_util, source_info_util
 
 from jaxconv._planner.autotune import default_device
-from jaxconv._swap import views
+from jaxconv._primitive import lowering_table
+from jaxconv._swap import switch, views
 from jaxconv._swap.replacement import TARGETS, Replacer, Site
 from jaxconv._swap.trace import intercepting, wrap
 
@@ -35,6 +36,8 @@ class Interceptor:
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(*args, **kwargs)`, intercepted."""
+        if switch.turns_off(self.replacer.planning):
+            return fn(*args, **kwargs)
         if self._keeps_views:
             return views.Views(self._bind).call(fn, *args, **kwargs)
         with intercepting(self._bind, self._bind_call, expand=self.exhaustive):
@@ -69,7 +72,11 @@ class Interceptor:
     def _replacement(self, site: Site) -> Callable[..., Any] | None:
         if self.barrier is None:
             return self.replacer.replace(site)
-        self.replacer.leave(site, f"it is inside {self.barrier}")
+        if self.barrier not in _OPAQUE:
+            self.replacer.leave(site, f"it is inside {self.barrier}")
+        elif self.exhaustive or not lowering_table.current():
+            reason = f"it is inside {self.barrier}, which only jaxconv.install() reaches"
+            self.replacer.leave(site, reason)
         return None
 
     def _params(self, primitive: core.Primitive, site: Site) -> dict[str, Any]:

@@ -47,6 +47,9 @@ def replacement(
     first, stop = active[0], active[-1] + 1
     if any(is_symbolic(n) for a in axes[first:] for n in vars(a).values()):
         raise ValueError("only batch axes may be symbolic")
+    # lax writes `cumsum` and `cummax` so, and XLA has a program for them that takes linear time.
+    if any(a.kernel == a.size == a.out > 1 and 0 in (a.low, a.high) for a in axes[first:stop]):
+        raise ValueError("it is cumulative")
     if 0 in image.shape:
         raise ValueError("it is empty")
     if any(n > 1 for a in types for n in parts_per_axis(a)[first:]):

@@ -98,9 +98,11 @@ class Replacer:
     def leave(self, site: Site, reason: str) -> None:
         if site.primitive in pooling.NAMES:  # A pool that is left gets no warning.
             return
-        message = (
-            f"jaxconv.swap left the convolution of {site.operands} at {site.line} to XLA: {reason}."
+        self.warn(
+            f"jaxconv left the convolution of {site.operands} at {site.line} to XLA: {reason}."
         )
+
+    def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)

@@ -10,7 +10,6 @@ from jax import lax
 
 import jaxconv
 from jaxconv._planner import accelerator_rules
-from jaxconv._planner.plan import Plan
 from jaxconv.compat import lax as compat_lax
 from tests import reference
 from tests.helpers import assert_close, cpu_mesh, planned_for, random, shaped, with_gradients
@@ -35,14 +34,6 @@ def arrays(rng, w, channels, features, groups=1, dtype="float32", batch=2):
     kernel = (*w.kernel, channels // groups, features)
     shapes = (batch, *w.size, channels), kernel, (batch, *w.out, features)
     return [random(rng, shape, dtype) for shape in shapes]
-
-
-@pytest.fixture
-def ran(monkeypatch):
-    """The plans that are traced."""
-    plans, run = [], Plan.run
-    monkeypatch.setattr(Plan, "run", lambda plan, *a: plans.append(plan) or run(plan, *a))
-    return plans
 
 
 DENSE, PATCHES = windows((8, 7), (3, 2), 2), windows((8, 9), (4, 3), (4, 3), padding=(0, 0))

@@ -3,6 +3,8 @@
 A loop trains, evaluates, saves, and loads the file into a plain model.
 """
 
+import contextlib
+import copy
 import functools
 import pickle
 
@@ -17,8 +19,8 @@ import optax
 import pytest
 from flax.training.train_state import TrainState
 
-from jaxconv._planner.plan import Plan
-from tests.helpers import random, swap
+from benchmarks.contenders import installed
+from tests.helpers import assert_close, random, swap
 from tests.swap.test_models import assert_same_state
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(flax|equinox|haiku|keras)")
@@ -196,19 +198,71 @@ def keras_loop(one_line, batches, path):
 
 @pytest.mark.by_version
 @pytest.mark.sweep
+@pytest.mark.parametrize("line", ["swap", "install"])
 @pytest.mark.parametrize(
     "loop", [linen_loop, nnx_loop, equinox_loop, equinox_loop_by_its_loss, haiku_loop, keras_loop]
 )
-def test_one_line_changes_no_result(rng, tmp_path, monkeypatch, loop):
+def test_one_line_changes_no_result(rng, tmp_path, ran, loop, line):
     batches = [
         (random(rng, (4, 7, 8, 2)), rng.integers(3, size=4, dtype="int32")) for _ in range(3)
     ]
-    ran, run = set(), Plan.run
-    monkeypatch.setattr(Plan, "run", lambda p, *a: ran.add(p.task.op.value) or run(p, *a))
     loop = functools.partial(loop, batches=batches, path=tmp_path / "model.saved")
     expected = loop(lambda unchanged: unchanged)
     assert not ran
-    actual = loop(swap)
-    assert {"forward", "kernel gradient"} <= ran
+    with installed(algorithm="im2col") if line == "install" else contextlib.nullcontext():
+        actual = loop(swap if line == "swap" else lambda unchanged: unchanged)
+    assert {"forward", "kernel gradient"} <= {plan.task.op.value for plan in ran}
     assert_same_state(actual, expected)
     assert_same_state(actual[1], actual[2])
+
+
+def small_keras_model():
+    keras.utils.set_random_seed(0)
+    image = keras.Input((7, 8, 2))
+    features = keras.layers.Conv2D(4, (3, 2), name="features")(image)
+    return keras.Model(image, keras.layers.DepthwiseConv2D(2)(features))
+
+
+def reloaded(model, path):
+    model.save(path / "model.keras")
+    return keras.saving.load_model(path / "model.keras")
+
+
+def cloned(model, _):
+    clone = keras.models.clone_model(model)
+    clone.set_weights(model.get_weights())
+    return clone
+
+
+DERIVED = {
+    "itself": lambda model, _: model,
+    "extractor": lambda model, _: keras.Model(model.input, model.get_layer("features").output),
+    "base": lambda model, _: keras.Sequential([keras.Input((7, 8, 2)), model, keras.layers.ReLU()]),
+    "clone": cloned,
+    "copy": lambda model, _: copy.deepcopy(model),
+    "loaded": reloaded,
+}
+
+
+@pytest.mark.by_version
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("name", DERIVED)
+def test_install_reaches_any_keras_model_that_has_run(rng, tmp_path, ran, name):
+    model, x = DERIVED[name](small_keras_model(), tmp_path), random(rng, (4, 7, 8, 2))
+    expected = model.predict(x, verbose=0)
+    assert not ran
+    with installed():
+        assert_close(jax.numpy.asarray(model.predict(x, verbose=0)), expected)
+    assert len(ran) == (1 if name == "extractor" else 2)
+
+
+def test_swap_says_where_keras_stays_plain(rng):
+    model = small_keras_model()
+    with pytest.warns(UserWarning, match=r"new model that Keras builds.*install\(\)"):
+        DERIVED["base"](swap(model), None)
+    model.predict(random(rng, (4, 7, 8, 2)), verbose=0)
+    with pytest.warns(UserWarning, match=r"Keras has compiled.*install\(\)") as caught:
+        swap(model.call)
+    assert caught[0].filename == __file__
+    with installed():
+        swap(model.call)
