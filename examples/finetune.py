@@ -1,9 +1,8 @@
-"""Fine-tunes a pretrained ResNet-18 on your images, and times a step with and without `swap`."""
+"""Fine-tunes a pretrained ResNet-18 on your images, and measures what jaxconv gains on a step."""
 
 import argparse
 import functools
 import json
-import time
 from pathlib import Path
 
 import jax
@@ -32,8 +31,8 @@ class Lax:
         return lax.reduce_window(x, -np.inf, lax.max, (1, 1, k, k), (1, 1, stride, stride), margins)
 
 
-plain = functools.partial(resnet18, F=Lax)
-swapped = jaxconv.swap(plain)  # The one line.
+# The one line. A channels-first network is faster under `swap` than after `jaxconv.install()`.
+network = jaxconv.swap(functools.partial(resnet18, F=Lax))
 
 
 def bundled(rng):
@@ -70,7 +69,7 @@ def batch_of(examples):
     return np.concatenate(list(map(pixels, images))), np.int32(labels)
 
 
-def trainer(network, statistics, optimizer):
+def trainer(statistics, optimizer):
     """The batch norms keep their `statistics`, which a small batch would spoil."""
 
     def loss(params, x, labels):
@@ -84,18 +83,6 @@ def trainer(network, statistics, optimizer):
         return optax.apply_updates(params, updates), state, value
 
     return step
-
-
-def time_steps(steps, *arguments):
-    """The steps take turns. The first turn, which compiles, is not counted."""
-    seconds, losses = {name: [] for name in steps}, {}
-    for _ in trange(3, desc="timing", unit="turn"):
-        for name, step in steps.items():
-            start = time.perf_counter()
-            *_, losses[name] = jax.block_until_ready(step(*arguments))
-            seconds[name].append(time.perf_counter() - start)
-    for name, (_, *counted) in seconds.items():
-        print(f"step with {name}: {1e3 * min(counted):.0f} ms, loss {losses[name]:.5f}")
 
 
 def main(argv=None):
@@ -131,21 +118,20 @@ def main(argv=None):
     # The new last layer has everything to learn, and the others little.
     kinds = {name: name.startswith("fc.") for name in params}
     optimizer = optax.partition({True: optax.adam(3e-3), False: optax.adam(3e-5)}, kinds)
-    state, step = optimizer.init(params), trainer(swapped, statistics, optimizer)
+    state, step = optimizer.init(params), trainer(statistics, optimizer)
 
     for _ in (bar := trange(args.steps, desc="training", unit="step")):
         batch = batch_of(training[i] for i in rng.integers(len(training), size=args.batch))
         params, state, loss = step(params, state, *batch)
         bar.set_postfix(loss=f"{loss:.3f}")
-    weights, predict = params | statistics, jax.jit(swapped)
+    weights, predict = params | statistics, jax.jit(network)
     if held_out:
         right = sum(predict(weights, batch_of([e])[0]).argmax() == e[1] for e in held_out)
         print(f"{right} of {len(held_out)} held-out images are classified correctly.")
     if args.output:
         save_file(jax.tree.map(np.asarray, weights), args.output / "model.safetensors")
         (args.output / "config.json").write_text(json.dumps({"id2label": dict(enumerate(classes))}))
-    steps = {"jaxconv": step, "plain JAX": trainer(plain, statistics, optimizer)}
-    time_steps(steps, params, state, *batch)
+    print(jaxconv.profile(step, params, state, *batch))
 
 
 if __name__ == "__main__":
