@@ -10,6 +10,7 @@ import pytest
 import jaxconv
 from benchmarks import contenders
 from tests.helpers import cpu_mesh, shaped, with_gradients
+from tests.reference import lax_conv
 
 P = functools.partial
 SUITE = {layer.name: contenders.sized(layer, 16) for layer in contenders.read_layers()}
@@ -66,6 +67,14 @@ def test_only_cudnn_rounds_the_parts_of_a_sum_and_only_to_bfloat16(dtype, platfo
     step = with_gradients(contenders.by_jaxconv(layer))
     text = exported(step, *operands(layer, dtype, sharding), platform=platform)
     assert sorted(re.findall(r"convolution.* -> tensor<\S*x(\w+)>", text)) == results
+
+
+def test_the_input_gradient_of_lax_needs_no_pad_for_an_unread_tail():
+    def f(x, kernel, dy):
+        return jax.vjp(P(lax_conv, kernel=kernel, stride=(2, 2)), x)[1](dy)
+
+    text = exported(jaxconv.swap(f), shaped(2, 8, 6, 3), shaped(1, 1, 3, 4), shaped(2, 4, 3, 4))
+    assert "pad = [[0, 1], [0, 1]]" in text and "pad" not in operations(text)
 
 
 def test_taps_that_read_only_padding_stay_in_the_call():
