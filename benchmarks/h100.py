@@ -134,12 +134,15 @@ def compare_pools(dtype, layout):
 
 
 def compare_network(name):
-    """A training step under `swap`, and plain. Its calls to cuDNN may have other axis orders."""
+    """A training step with each line, and plain. Calls to cuDNN may have other axis orders."""
     model = MODELS[name]
     work = Work(model._replace(batch=model.batch * contenders.ACCELERATOR_BATCH), training=True)
     operands = jax.tree.map(lambda a: operand(a.shape, a.dtype), work.arguments)
     with jax.default_device(mesh(1).devices.item()):  # `swap` asks for it.
-        return *(program(work.program(f), *operands) for f in (jaxconv.swap, lambda f: f)), []
+        swapped, plain = (program(work.program(f), *operands) for f in (jaxconv.swap, lambda f: f))
+    with contenders.installed():
+        installed = program(work.program(lambda f: f), *operands)
+    return {f"swap, {name}": (swapped, plain, []), f"install, {name}": (installed, plain, [])}
 
 
 def faults(ours, theirs, foreign):
@@ -186,7 +189,8 @@ def main(argv=None):
     swapped, own = {}, {}
     for name, *programs, plain in tqdm(compare_pools(args.dtype, args.layout), unit="pool"):
         swapped[f"swap, {name}"], own[name] = ((each, plain, []) for each in programs)
-    swapped |= {f"swap, {name}": compare_network(name) for name in tqdm(NETWORKS, unit="model")}
+    for name in tqdm(NETWORKS, unit="model"):
+        swapped |= compare_network(name)
     print(f"{report(swapped)}\n\n{report(own)}")
     held = results | copies | swapped
     found = [f"{name}: {fault}" for name, each in held.items() for fault in faults(*each)]

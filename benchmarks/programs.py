@@ -24,12 +24,15 @@ class Program:
     def of(cls, compiled):
         text = compiled.as_text()
         launches = list(_launches(text, re.search(r"^ENTRY (%\S+)", text, re.MULTILINE)[1]))
+        # A call to cuDNN is a custom call or, in a newer XLA, a convolution inside a fusion.
+        calls = [_call(*each) for each in launches if "__cudnn$conv" in each[1]]
+        calls += [_call(*each) for each in re.findall(r"= (\S+) convolution\((.*)", text)]
         return cls(
             kernels=len(launches),
             bytes=sum(_bytes(types) for types, _ in launches),
             temporaries=compiled.memory_analysis().temp_size_in_bytes,
             loops=text.count(" while("),
-            convolutions=tuple(sorted(_call(*each) for each in launches if "__cudnn" in each[1])),
+            convolutions=tuple(sorted(calls)),
             gathers=len(re.findall(r" all-gather(?:-start)?\(", text)),
         )
 
@@ -58,5 +61,5 @@ def _bytes(types):
 
 
 def _call(types, attributes):
-    fields = r'window={.*?}|dim_labels=[^,]+|\w+_group_count=\d+|__cudnn[^"]*'
+    fields = r'window={.*?}|dim_labels=[^,]+|\w+_group_count=\d+|convolution_kind=\w+|__cudnn[^"]*'
     return " ".join([types, *re.findall(fields, attributes)])
