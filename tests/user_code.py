@@ -44,6 +44,13 @@ def swap_keeps_the_signature(x: Array) -> None:
     jaxconv.swap(model, algorithm="fastest")  # type: ignore[call-overload]
 
 
+def the_lines_have_their_options(x: Array) -> None:
+    jaxconv.install(exact=False)
+    assert_type(jaxconv.profile(model, x, scale=2).speedup, float)
+
+    jaxconv.install(algorithm="fastest")  # type: ignore[arg-type]
+
+
 def options_have_their_names(x: Array, kernel: np.ndarray) -> None:
     assert_type(jaxconv.explain(x, kernel, platform="cuda"), jaxconv.Explanation)
     jaxconv.conv(x, kernel, padding="same", layout="CHANNELS_FIRST", algorithm="onednn")
