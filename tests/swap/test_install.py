@@ -73,6 +73,17 @@ def test_against_the_loop(rng, operands, ran, algorithm):
     assert len({plan.task.op for plan in ran}) == 3
 
 
+@pytest.mark.parametrize("examples", [1, 2])
+def test_per_example_gradients_are_kernel_gradients(rng, ran, examples):
+    x, w = random(rng, (3, examples, 9, 8, 4)), random(rng, (3, 2, 4, 6))
+    dy = random(rng, (3, examples, *WINDOWS.out, 6))
+    f = with_gradients(P(reference.lax_conv_on, w=WINDOWS))
+    jaxconv.install()
+    actual = jax.jit(jax.vmap(f, (0, None, 0)))(x, w, dy)[2]
+    assert_close(actual, np.stack([reference.passes(a, w, b, WINDOWS)[2] for a, b in zip(x, dy)]))
+    assert [p.task.batch for p in ran if p.task.op.value == "kernel gradient"] == [examples]
+
+
 def scanned(x, w):
     return lax.scan(lambda w, x: (w - step(x, w)[1][1] / 99, ()), w, x.reshape(2, 2, 9, 8, 4))[0]
 

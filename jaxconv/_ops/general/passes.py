@@ -78,7 +78,9 @@ def _by_a_pass(x: Array, kernel: Array, stored: _Kernel, call: Call) -> Array:
     by_parts = dataclasses.replace(compute, groups=call.batch_groups)
     if is_kernel_grad(x.shape[0], call):
         kernel = jnp.flip(kernel, range(g.rank)) if call.flipped else kernel
-        return _as_kernel_grad(x.swapaxes(0, -1), jnp.moveaxis(kernel, -2, 0), g, by_parts)
+        operands = (a.reshape(*a.shape[:-1], compute.groups, -1) for a in (x, kernel))
+        grad = functools.partial(_as_kernel_grad, g=g, compute=by_parts)
+        return jax.vmap(grad, -2, -2)(*operands) if compute.groups > 1 else grad(x, kernel)
     if call.batch_groups > 1:  # Each part of the batch becomes a group of channels.
         parts = x.reshape(call.batch_groups, -1, *x.shape[1:])
         x, compute = lax.collapse(jnp.moveaxis(parts, 0, -2), -2), by_parts
@@ -89,11 +91,14 @@ def _by_a_pass(x: Array, kernel: Array, stored: _Kernel, call: Call) -> Array:
 
 
 def is_kernel_grad(batch: int, call: Call) -> bool:
-    """JAX writes a kernel gradient as a convolution with the batch and feature axes exchanged."""
+    """JAX writes a kernel gradient as a convolution with the batch and feature axes exchanged.
+
+    Under `vmap`, it makes each lane a group of features.
+    """
     g, (batch_axis, feature_axis, *_) = call.windows, call.numbers.lhs_spec
     plain = not g.inflated or (call.batch_groups == 1 and max(g.dilation) == 1)
     exchanged = batch_axis > feature_axis and not is_symbolic(batch)
-    return plain and exchanged and call.compute.groups == 1
+    return plain and exchanged and (call.compute.groups == 1 or g.taps >= g.windows)
 
 
 def _run(
@@ -119,7 +124,7 @@ def _as_kernel_grad(x: Array, dy: Array, g: Geometry, compute: Compute) -> Array
 
     If `x` has holes, the layer is a transposed one. Then `dy` is its image, and the result flips.
     """
-    layer = g.map(Axis.exchanged)
+    layer, x, dy = g.map(Axis.exchanged), x.swapaxes(0, -1), jnp.moveaxis(dy, -2, 0)
     if g.inflated:
         x, dy, layer = dy, x, layer.mirrored()
     grad = _run(Op.KERNEL_GRAD, layer, (x.shape[-1], dy.shape[-1]), compute, x, dy)
