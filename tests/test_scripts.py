@@ -19,6 +19,7 @@ from benchmarks import (
     h100,
     layers,
     odd,
+    passes,
     patches,
     pooling,
     programs,
@@ -105,6 +106,7 @@ def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("benchmark", "arguments", "rows"),
     [
+        (passes, {"argv": ["--filter=mnist", "--batch=2"]}, 1),
         (patches, {"shape": (2, 3, 6, 5)}, 4),
         (variants, {"layers": [SMALL]}, 1),
         (scaling, {"layers": [SMALL]}, 2),

@@ -6,7 +6,7 @@ import math
 import re
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,11 +56,12 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         swapped = functools.partial(Interceptor(Replacer(planning)).call, run)
         ours = _Built.of(swapped, arrays, switch.Switch(off=False))
         _progress("timing both")
-        (before, after), distinct = _timed(plain, ours), _distinct(plain.jaxpr)
-        layers = []
-        for number, (site, count) in enumerate(distinct, 1):
-            _progress(f"timing layer {number} of {len(distinct)}")
-            layers.append(_layer(site, count, planning))
+        (before, after), uses, layers = _timed(plain, ours), defaultdict(list), []
+        for site, count in _sites(plain.jaxpr, 1, source_info_util.new_name_stack()):
+            uses[site.primitive, *site.types, *site.params.items()].append((site, count))
+        for number, equal in enumerate(uses.values(), 1):
+            _progress(f"timing layer {number} of {len(uses)}")
+            layers.append(_layer(equal[0][0], sum(count for _, count in equal), planning))
     finally:
         _progress("")
     layers.sort(key=lambda layer: -layer.count * layer.lax_seconds)
@@ -68,7 +69,9 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
 
 
 def _progress(step: str) -> None:
-    print(f"{step and 'jaxconv.profile: ' + step:50}", end="\r", file=sys.stderr, flush=True)
+    """Writes over the last step. An empty one clears the line."""
+    line = f"\rjaxconv.profile: {step:32}" if step else f"\r{'':50}\r"
+    print(line, end="", file=sys.stderr, flush=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,35 +100,21 @@ class _Built:
         return cls(traced.jaxpr, lambda: program(arrays), seconds, memory.temp_size_in_bytes)
 
 
-def _timed(plain: _Built, ours: _Built) -> list[Cost]:
-    seconds = timing.race({"plain": plain.call, "ours": ours.call}).values()
-    return [Cost(s, built.seconds, built.temporaries) for s, built in zip(seconds, (plain, ours))]
-
-
-def _distinct(jaxpr: Any) -> list[tuple[Site, int]]:
-    """The first use of each distinct layer, and how often a call runs that layer."""
-    first: dict[Any, Site] = {}
-    counts: Counter[Any] = Counter()
-    for site, count in _sites(jaxpr, 1, source_info_util.new_name_stack()):
-        key = (site.primitive, *site.types, *site.params.items())
-        first.setdefault(key, site)
-        counts[key] += count
-    return [(first[key], counts[key]) for key in first]
+def _timed(*built: _Built) -> list[Cost]:
+    seconds = timing.race(dict(zip(("plain", "ours"), (each.call for each in built)))).values()
+    return [Cost(s, each.seconds, each.temporaries) for s, each in zip(seconds, built)]
 
 
 def _sites(jaxpr: Any, count: int, scope: Any) -> Iterator[tuple[Site, int]]:
     """Each layer, for one device. A `while_loop` and each branch of a `cond` count once."""
     for eqn in jaxpr.eqns:
-        names = scope + eqn.source_info.name_stack
+        source = eqn.source_info.replace(name_stack=scope + eqn.source_info.name_stack)
         if eqn.primitive in TARGETS:
             types = [jax.core.ShapedArray(v.aval.shape, v.aval.dtype) for v in eqn.invars]
             params = {k: None if k == "out_sharding" else v for k, v in eqn.params.items()}
-            yield (
-                Site(eqn.primitive, types, params, eqn.source_info.replace(name_stack=names)),
-                count,
-            )
+            yield Site(eqn.primitive, types, params, source), count
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from _sites(inner, count * eqn.params.get("length", 1), names)
+            yield from _sites(inner, count * eqn.params.get("length", 1), source.name_stack)
 
 
 def _layer(site: Site, count: int, planning: Planning) -> LayerCost:
@@ -135,18 +124,18 @@ def _layer(site: Site, count: int, planning: Planning) -> LayerCost:
     by_lax = functools.partial(site.primitive.bind, **site.params)
     built = [_Built.of(lambda a: by_lax(*a), arrays, switch.Switch(off=True))]
     built += [_Built.of(lambda a: ours(*a), arrays, None)] if ours else []
-    seconds = list(timing.race({str(i): each.call for i, each in enumerate(built)}).values())
+    costs = _timed(*built)
     lowering = layer.plan.steps[0].lowering if layer.plan else "pool" if ours else "left to XLA"
     name = layer.pooling or (layer.plan.steps[0].name if layer.plan else "convolution")
     if name == "forward" and "transpose(" in layer.scope and "rematted" not in layer.scope:
         name = "input gradient"  # At stride 1, lax writes it as a forward pass.
     scope = re.sub(r"\w+\(|\)", "", layer.scope).strip("/")  # Without JAX's transformations.
     about = (layer.source, scope, name, layer.operands, count, _flops(site), lowering)
-    return LayerCost(*about, seconds[0], seconds[-1])
+    return LayerCost(*about, costs[0].seconds, costs[-1].seconds)
 
 
 def _flops(site: Site) -> int:
-    """Two for each product, but for those with the zeros of `lhs_dilation`. A pool has none."""
+    """Two for each product, not counting the zeros of `lhs_dilation`. A pool has none."""
     if site.primitive is not lax.conv_general_dilated_p:
         return 0
     result, _ = site.primitive.abstract_eval(*site.types, **site.params)
