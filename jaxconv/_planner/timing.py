@@ -10,23 +10,19 @@ import numpy as np
 
 from jaxconv._spec.sizes import Shape
 
-_ROUNDS, _PATIENCE = 5, 6  # After so many seconds, no further round starts.
 _HOPELESS = 3  # A program this many times slower than the best gets no further rounds.
 _BURST_SECONDS, _LONGEST_BURST = 0.005, 32
 
 
-def race(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+def race(calls: Mapping[str, Callable[[], Any]], rounds: int = 6) -> dict[str, float]:
     """The least seconds of each call. Each has run before, so that none is still being loaded."""
-    deadline = time.perf_counter() + _PATIENCE
     best = {name: _burst(call, 1) for name, call in calls.items()}
     # The programs take turns, so that a slow spell of the machine falls on all alike.
-    for number in range(_ROUNDS):
+    for number in range(rounds - 1):
         for name, call in calls.items():
             if number == 0 or best[name] < _HOPELESS * min(best.values()):
                 length = min(math.ceil(_BURST_SECONDS / best[name]), _LONGEST_BURST)
                 best[name] = min(best[name], _burst(call, length))
-        if time.perf_counter() > deadline:
-            break
     return best
 
 

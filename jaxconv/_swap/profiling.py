@@ -101,7 +101,8 @@ class _Built:
 
 
 def _timed(*built: _Built) -> list[Cost]:
-    seconds = timing.race(dict(zip(("plain", "ours"), (each.call for each in built)))).values()
+    calls = {name: each.call for name, each in zip(("plain", "ours"), built)}
+    seconds = timing.race(calls, rounds=3).values()
     return [Cost(s, each.seconds, each.temporaries) for s, each in zip(seconds, built)]
 
 

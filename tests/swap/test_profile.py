@@ -37,7 +37,7 @@ def races(monkeypatch):
     """Plain JAX takes the number of the race in seconds, and jaxconv half of that."""
     held = []
 
-    def race(calls):
+    def race(calls, rounds):
         held.append({name: call() for name, call in calls.items()})
         return {name: len(held) / i for i, name in enumerate(calls, 1)}
 
