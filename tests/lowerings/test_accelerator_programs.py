@@ -26,6 +26,7 @@ def operations(text):
 
 
 def convolutions(text):
+    text = text.replace(', mhlo.frontend_attributes = {jaxconv = "own"}', "")
     return Counter(re.findall(r"stablehlo.convolution\(.*?\) (.*) loc", text))
 
 

@@ -79,7 +79,7 @@ def _padding(p: Task) -> tuple[Pairs, Pairs]:
     ours, theirs = [], []
     for given in p.geometry.axes:
         a = given.fitted()
-        if not p.target.is_cpu and given.high < 0 and given.replace(high=0).out == given.out:
+        if not p.target.is_cpu and given.high < 0 and given.replace(high=0).out == given.out > 1:
             given = given.replace(high=0)  # It crops only pixels that no window would reach.
         if p.op is Op.FORWARD and not p.target.is_cpu:
             a = given
