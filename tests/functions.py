@@ -14,6 +14,8 @@ from jaxconv.compat import torch as compat_torch
 from tests.helpers import cpu_mesh
 
 P = functools.partial
+# The names that compute an array. `tests/swap/test_install.py` holds `install` to the same promises.
+COMPUTING = set(jaxconv.__all__) - {"explain", "install", "profile", "uninstall"}
 
 
 def on_two_devices(f):

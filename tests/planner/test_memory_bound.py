@@ -16,7 +16,7 @@ from jaxconv.compat import lax as compat_lax
 from jaxconv.compat import torch as compat_torch
 from tests import reference
 from tests.cases import MODES, pick
-from tests.functions import FUNCTIONS
+from tests.functions import COMPUTING, FUNCTIONS
 from tests.helpers import calls_onednn, cpu_mesh, shaped
 
 pytestmark = [
@@ -198,7 +198,7 @@ PUBLIC = [*FUNCTIONS, "quantized_conv"]
 
 
 def test_every_public_function_has_a_large_call():
-    assert {name.split(".")[0] for name in PUBLIC} == set(jaxconv.__all__) - {"explain"}
+    assert {name.split(".")[0] for name in PUBLIC} == COMPUTING
 
 
 @pytest.mark.sample(6)

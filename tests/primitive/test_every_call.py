@@ -7,13 +7,14 @@ import pytest
 
 import jaxconv
 from tests.calls import CALLS, operands_for
+from tests.functions import COMPUTING
 from tests.helpers import assert_close, planned_for
 
 pytestmark = pytest.mark.by_version
 
 
 def test_every_public_function_has_a_call():
-    public = set(jaxconv.__all__) - {"compat", "explain"}
+    public = COMPUTING - {"compat"}
     for module in jaxconv.compat.__all__:
         public |= {f"{module}.{name}" for name in getattr(jaxconv.compat, module).__all__}
     assert {name.split()[0] for name in CALLS} == public

@@ -13,7 +13,7 @@ from jax import lax
 
 import jaxconv
 from tests.cases import pick
-from tests.functions import FUNCTIONS
+from tests.functions import COMPUTING, FUNCTIONS
 from tests.helpers import assert_close, random
 
 P = functools.partial
@@ -33,7 +33,7 @@ AROUND = {
 
 
 def test_every_public_function_takes_part():
-    differentiable = set(jaxconv.__all__) - {"explain", "quantized_conv"}
+    differentiable = COMPUTING - {"quantized_conv"}
     assert {name.split(".")[0] for name in FUNCTIONS} == differentiable
 
 

@@ -24,10 +24,12 @@ from tests.helpers import (
     has_onednn,
     has_xla_convolution,
     on_cpu,
+    planned_for,
     random,
     shaped,
     with_gradients,
 )
+from tests.planner.test_memory_bound import assert_each_pass_bounded
 
 P = functools.partial
 pytestmark = pytest.mark.by_version
@@ -82,6 +84,33 @@ def test_per_example_gradients_are_kernel_gradients(rng, ran, examples):
     actual = jax.jit(jax.vmap(f, (0, None, 0)))(x, w, dy)[2]
     assert_close(actual, np.stack([reference.passes(a, w, b, WINDOWS)[2] for a, b in zip(x, dy)]))
     assert [p.task.batch for p in ran if p.task.op.value == "kernel gradient"] == [examples]
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64", "complex64"])
+def test_every_dtype_on_every_plan(rng, x64, dtype, platform):
+    shapes = (2, 9, 8, 4), (3, 2, 2, 6), (2, *WINDOWS.out, 6)
+    arrays = [random(rng, shape, dtype) for shape in shapes]
+    jaxconv.install()
+    with planned_for(platform):
+        actual = with_gradients(layer)(*arrays)
+    assert_close(actual, reference.passes(*arrays, WINDOWS, 2), dtype=dtype)
+
+
+@on_cpu
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["dense", "depthwise", "pool"])
+def test_the_memory_bound(each_cpu_plan, name, dtype):
+    f, *kernel = {
+        "dense": (P(reference.lax_conv, stride=(2, 1)), (5, 4, 24, 16)),
+        "depthwise": (P(reference.lax_conv, groups=24), (7, 6, 1, 24)),
+        "pool": (lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 5, 4, 1), (1,) * 4, "SAME"),),
+    }[name]
+    jaxconv.install()
+    shapes = (3, 700, 600, 24), *kernel
+    assert_each_pass_bounded(dtype, f, [shaped(*shape, dtype=dtype) for shape in shapes])
 
 
 def scanned(x, w):

@@ -410,7 +410,7 @@ def test_explain_lists_each_convolution(operands):
     assert up.endswith("input gradient: polyphase, forward: polyphase, kernel gradient: polyphase")
     assert first == second
     assert first.startswith(f"test_swap.py:{layer.__code__.co_firstlineno + 1} ")
-    assert left.endswith("left to XLA: it is inside custom_vmap_call")
+    assert left.endswith("XLA: it is inside custom_vmap_call, which only jaxconv.install() reaches")
     assert report._repr_html_().count("<tr>") == 5
     assert "does not apply" in repr(swap(layer, algorithm="depthwise").explain(*operands))
     assert "no XLA convolution was found" in repr(swap(jnp.sin).explain(operands[0]))
