@@ -14,7 +14,7 @@ from jaxconv.compat import torch as compat_torch
 from tests.helpers import cpu_mesh
 
 P = functools.partial
-# The names that compute an array. `tests/swap/test_install.py` holds `install` to the same promises.
+# The names that compute an array. `install` has the same tests in `tests/swap/test_install.py`.
 COMPUTING = set(jaxconv.__all__) - {"explain", "install", "profile", "uninstall"}
 
 

@@ -48,7 +48,8 @@ def replacement(
     if any(is_symbolic(n) for a in axes[first:] for n in vars(a).values()):
         raise ValueError("only batch axes may be symbolic")
     # lax writes `cumsum` and `cummax` so, and XLA has a program for them that takes linear time.
-    if any(a.kernel == a.size == a.out > 1 and 0 in (a.low, a.high) for a in axes[first:stop]):
+    a = axes[first]
+    if len(active) == 1 and a.kernel == a.size == a.out > 2 and 0 in (a.low, a.high):
         raise ValueError("it is cumulative")
     if 0 in image.shape:
         raise ValueError("it is empty")
