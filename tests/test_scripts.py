@@ -166,7 +166,7 @@ def test_network_benchmark(model, monkeypatch, capsys):
     monkeypatch.setattr(networks, "MODELS", {"small": model})
     networks.main(["--rounds=1", "--batch=2"])
     printed = capsys.readouterr().out
-    assert printed.count("| small ") == printed.count("vs plain") == 2
+    assert printed.count("| small ") == printed.count("install vs swap") == 2
     assert ("vs PyTorch" in printed) == bool(contenders.pytorch())
 
 
