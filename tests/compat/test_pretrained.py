@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import numpy as np
 import pytest
 import skimage.data
@@ -78,6 +79,10 @@ def test_fine_tunes_on_the_users_folder(path, tmp_path, capsys, optimized):
     printed = capsys.readouterr().out
     assert "2 of 2 held-out" in printed and "times the speed of plain JAX" in printed
     assert re.search(r"finetune.py:\d+ +kernel gradient", printed)
+    weights = finetune.load_file(tmp_path / "out" / "model.safetensors")
+    x, _ = finetune.batch_of([(folder / "0.PNG", 1)])
+    ours, plain = (jax.jit(f)(weights, x) for f in (finetune.network, finetune.network.__wrapped__))
+    np.testing.assert_allclose(ours, plain, rtol=0, atol=1e-4)
     classify.main(["--model", output, "--labels", output, "--image", str(folder / "0.PNG")])
     assert capsys.readouterr().out.split()[1] == "grey"
     (folder / "5.jpg").write_text("no image")
