@@ -29,7 +29,7 @@ from jaxconv._spec.target import Target
 from jaxconv._windows import reductions
 
 # In units of one tap on a long row: storing an element of a stage's result, and a tap whose stride
-# breaks up a short row.
+# breaks up a short row. They are set by hand, not fitted.
 _STORED, _SCATTERED = 6, 4
 
 

@@ -105,7 +105,8 @@ def cheapest_frames(p: Task) -> Frames:
     def cost(f: Frames) -> float:
         frames = p.known_batch * math.prod(f.counts)
         transforms = frames * (p.channels + p.features) + 2 * filters
-        # Each line has a price of its own, and one of more than 2**14 points leaves the cache.
+        # The weights are set by hand, not fitted. Each line has a price of its own, and one of
+        # more than 2**14 points leaves the cache.
         price = sum(24 / n + math.log2(n) / 8 + math.sqrt(n >> 14) / 2 for n in f.lengths if n > 1)
         price += 1 + (f.points > 2**18)
         return f.points * (transforms * price + frames * filters / 8)

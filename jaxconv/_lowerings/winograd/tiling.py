@@ -139,6 +139,7 @@ class Tiling:
         return self.points * (tiles * (_SMALL_GEMM * weights + transforms) + _KERNEL * weights)
 
 
+# These are set by hand, not fitted: they only choose the tile.
 _COPY = 14  # to copy one element
 _SMALL_GEMM = 1.3  # one multiply-add in a batch of small GEMMs
 _KERNEL = 80  # to make one element of the transformed kernel, in memory that is new to the call

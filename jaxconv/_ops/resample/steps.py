@@ -25,7 +25,7 @@ from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import Shape, known
 from jaxconv._spec.target import Target
 
-# In units of one tap on a long row: storing an element, and a tap on a short row.
+# Set by hand, in units of one tap on a long row: storing an element, and a tap on a short row.
 _STORED, _SCATTERED = 3, 4
 
 
