@@ -1,1 +1,1 @@
-"""Whole models: plain, under `swap` and in PyTorch."""
+"""Whole models: plain, under `swap`, and in other libraries."""

@@ -16,27 +16,42 @@ def calls(model, flax_params, x, training):
     return {f: _call(model, flax_params, x, training, f) for f in formats}
 
 
-def _call(model, flax_params, x, training, memory_format):
-    def stored(a):
-        return a.contiguous(memory_format=memory_format) if a.ndim == 4 else a.contiguous()
-
+def weights(flax_params, memory_format):
     def weight(layer, a):
         a = torch.tensor(np.asarray(a))
         if layer.startswith("ConvTranspose") and a.ndim > 2:
             a = a.flip(tuple(range(a.ndim - 2))).transpose(-1, -2)
-        a = stored(a.movedim((-1, -2), (0, 1))) if a.ndim > 1 else a
-        return a.requires_grad_(training and not model.per_example)
+        return _stored(a.movedim((-1, -2), (0, 1)), memory_format) if a.ndim > 1 else a
 
-    params = {
+    return {
         layer: {name: weight(layer, a) for name, a in arrays.items()}
         for layer, arrays in flax_params.items()
     }
-    weights = [a for arrays in params.values() for a in arrays.values()]
-    batches = [stored(torch.tensor(a).movedim(-1, 1)) for a in (x if model.steps else [x])]
+
+
+def output(model, params, batches, training):
+    """Channels last, for a batch at each of the model's steps."""
+    ys = [_last(model.network(TorchNet(params, training), x)) for x in batches]
+    return torch.stack(ys) if model.steps else ys[0]
+
+
+def _last(x):
+    """`x` with its channels last. The export to ONNX takes no negative axis."""
+    return x.movedim(1, x.ndim - 1)
+
+
+def _stored(a, memory_format):
+    return a.contiguous(memory_format=memory_format) if a.ndim == 4 else a.contiguous()
+
+
+def _call(model, flax_params, x, training, memory_format):
+    params, learns = weights(flax_params, memory_format), training and not model.per_example
+    leaves = [a.requires_grad_(learns) for arrays in params.values() for a in arrays.values()]
+    steps = x if model.steps else [x]
+    batches = [_stored(torch.tensor(a).movedim(-1, 1), memory_format) for a in steps]
 
     def loss(params, batches):
-        ys = [model.network(TorchNet(params, training), x).movedim(1, -1) for x in batches]
-        y = torch.stack(ys) if model.steps else ys[0]
+        y = output(model, params, batches, training)
         return (y**2).mean(), y
 
     def call():
@@ -46,7 +61,7 @@ def _call(model, flax_params, x, training, memory_format):
         with torch.set_grad_enabled(training):
             value, y = loss(params, batches)
         if training:
-            torch.autograd.grad(value, weights)
+            torch.autograd.grad(value, leaves)
         return y.detach().numpy()
 
     return call
@@ -79,22 +94,26 @@ class TorchNet:
         return functional.interpolate(x, scale_factor=2)
 
     def batch_norm(self, x):
-        running = torch.zeros(x.shape[1]), torch.ones(x.shape[1])
-        return functional.batch_norm(x, *running, *self._next("BatchNorm", "scale"), self.training)
+        scale, bias = self._next("BatchNorm", "scale")
+        running = (torch.tensor(np.full(scale.numel(), n, np.float32)) for n in (0, 1))
+        return functional.batch_norm(x, *running, scale, bias, self.training)
 
     def group_norm(self, x):
         return functional.group_norm(x, GROUPS, *self._next("GroupNorm", "scale"), 1e-6)
 
     def layer_norm(self, x):
         weights = self._next("LayerNorm", "scale")
-        return functional.layer_norm(x.movedim(1, -1), x.shape[1:2], *weights, 1e-6).movedim(-1, 1)
+        return functional.layer_norm(_last(x), weights[0].shape, *weights, 1e-6).movedim(
+            x.ndim - 1, 1
+        )
 
     def dense(self, x, features):
-        return functional.linear(x.movedim(1, -1), *self._next("Dense")).movedim(-1, 1)
+        return functional.linear(_last(x), *self._next("Dense")).movedim(x.ndim - 1, 1)
 
     def attention(self, *images):
-        tokens = (a.flatten(2).mT[:, None] for a in images)
-        return functional.scaled_dot_product_attention(*tokens)[:, 0].mT.reshape(images[0].shape)
+        tokens = (_last(a.flatten(2))[:, None] for a in images)
+        y = functional.scaled_dot_product_attention(*tokens)[:, 0]
+        return _last(y).reshape(images[0].shape)
 
     def concatenate(self, *images):
         return torch.cat(images, 1)

@@ -130,6 +130,26 @@ def small_classifier(net, x):
     return net.dense(net.mean(x), 10)
 
 
+def plain_stack(net, x):
+    """13 dense layers with biases, as a network is once its normalisations are folded in."""
+    x = net.relu(net.conv(x, 32, 3, 2))
+    for width in (48, 96, 160, 256):
+        for stride in (2, 1, 1):
+            x = net.relu(net.conv(x, width, 3, stride))
+    return net.mean(x)
+
+
+def mobile_stack(net, x):
+    """The same for 19 layers in inverted residual blocks."""
+    x = net.relu(net.conv(x, 16, 3, 2))
+    for features, stride in [(24, 2), (24, 1), (40, 2), (40, 1), (80, 2), (80, 1)]:
+        wide = 4 * net.channels(x)
+        h = net.relu(net.conv(net.relu(net.conv(x, wide, 1)), wide, 3, stride, groups=wide))
+        h = net.conv(h, features, 1)
+        x = x + h if x.shape == h.shape else h
+    return net.mean(x)
+
+
 class Model(NamedTuple):
     network: Callable
     example: tuple  # Its shape, channels last.
@@ -147,6 +167,8 @@ MODELS = {
     "ConvNeXt stage": Model(convnext_stage, (56, 56, 96)),
     "U-Net": Model(unet, (128, 128, 3)),
     "VGG-11": Model(vgg11, (128, 128, 3)),
+    "plain stack": Model(plain_stack, (192, 192, 3)),
+    "mobile stack": Model(mobile_stack, (160, 160, 3)),
     "diffusion U-Net": Model(diffusion_unet, (64, 64, 3)),
     "GAN generator": Model(generator, (4, 4, 1024), 16),
     "Equinox ResNet-18": Model(resnet, IMAGE, framework="Equinox"),
