@@ -74,11 +74,18 @@ def can_win(p: Task) -> bool:
     return not (p.target.is_cpu and p.group_channels == p.group_features == 1 and p.groups >= 16)
 
 
+def _by_group(a: Array, width: int, p: Task) -> Array:
+    """From `(..., groups * width)` to `(groups, rows, width)`."""
+    if p.groups == 1:  # A transpose would move nothing, but take time to build.
+        return a.reshape(1, -1, width)
+    return a.reshape(-1, p.groups, width).swapaxes(0, 1)
+
+
 def _grouped(kernel: Array, p: Task) -> tuple[Array, str]:
     """The kernel as a matrix for each group, and its axes: `k` is the taps and the channels."""
     if p.kernel_form.order[0] == "O":
         return kernel.reshape(1, p.features, -1), "gok"
-    return kernel.reshape(-1, p.groups, p.group_features).transpose(1, 0, 2), "gko"
+    return _by_group(kernel, p.group_features, p), "gko"
 
 
 def _channels_before_taps(p: Task) -> bool:
@@ -103,8 +110,8 @@ def reads_kernel(p: Task) -> bool:
 
 def _grouped_columns(columns: Array, p: Task) -> Array:
     """Columns as `(groups, positions, taps * channels)`."""
-    columns = columns.reshape(-1, p.geometry.taps, p.groups, p.group_channels)
-    return columns.transpose(2, 0, 1, 3).reshape(p.groups, -1, p.geometry.taps * p.group_channels)
+    columns = _by_group(columns, p.group_channels, p) if p.groups > 1 else columns
+    return columns.reshape(p.groups, -1, p.geometry.taps * p.group_channels)
 
 
 def columns_times_kernel(columns: Array, kernel: Array, p: Task) -> Array:
@@ -118,7 +125,7 @@ def columns_times_kernel(columns: Array, kernel: Array, p: Task) -> Array:
 
 def dy_times_kernel(dy: Array, kernel: Array, p: Task) -> Array:
     """`dy @ W.T`, as `(*positions, taps, channels)`."""
-    rows, taps = dy.reshape(-1, p.groups, p.group_features).swapaxes(0, 1), p.geometry.taps
+    rows, taps = _by_group(dy, p.group_features, p), p.geometry.taps
     if p.kernel_form.order == "KOC":  # Each tap is a matrix of its own.
         rows, weights = rows.repeat(taps, 0), kernel.reshape(taps, p.features, p.channels)
         columns = einsum("tmo,toc->tmc", rows, weights, p).swapaxes(0, 1)
@@ -134,5 +141,5 @@ def dy_times_kernel(dy: Array, kernel: Array, p: Task) -> Array:
 
 def columns_times_dy(columns: Array, dy: Array, p: Task) -> Array:
     """`columns.T @ dy`, as `(groups, taps * channels, features)`."""
-    rows = dy.reshape(-1, p.groups, p.group_features).swapaxes(0, 1)
+    rows = _by_group(dy, p.group_features, p)
     return einsum("gmk,gmo->gko", _grouped_columns(columns, p), rows, p)

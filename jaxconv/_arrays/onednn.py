@@ -50,7 +50,7 @@ def convolution(
 def _without_skipped(x: Array, g: Geometry) -> tuple[Array, Geometry]:
     """Turns the stride of an axis with one tap into a slice. `is_safe` says why it must go."""
     steps = sliced_strides(g)
-    x = lax.slice(x, [0] * x.ndim, x.shape, [1, *steps, 1])
+    x = lax.slice(x, [0] * x.ndim, x.shape, [1, *steps, 1]) if max(steps) > 1 else x
     return x, Geometry(tuple(Axis(a.out, 1) if n > 1 else a for a, n in zip(g.axes, steps)))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays import workarounds
@@ -15,13 +16,12 @@ from jaxconv._spec.sizes import ceil_div
 
 def pad_zeros(a: Array, amounts: Sequence[tuple[int, int]], first_axis: int = 1) -> Array:
     """Pads consecutive axes with zeros. Negative amounts then crop."""
-    grow, keep = [(0, 0, 0)] * a.ndim, [slice(None)] * a.ndim
+    grow, start, stop = [(0, 0, 0)] * a.ndim, [0] * a.ndim, list(a.shape)
     for axis, (lo, hi) in enumerate(amounts, first_axis):
-        grow[axis] = (max(lo, 0), max(hi, 0), 0)
-        keep[axis] = slice(max(-lo, 0), hi if hi < 0 else None)
-    if all(lo <= 0 and hi <= 0 for lo, hi in amounts):
-        return a[tuple(keep)]
-    return lax.pad(a, jnp.zeros((), a.dtype), grow)[tuple(keep)]
+        grow[axis], start[axis] = (max(lo, 0), max(hi, 0), 0), max(-lo, 0)
+        stop[axis] += max(lo, 0) + hi
+    a = lax.pad(a, np.zeros((), a.dtype), grow) if any(map(any, grow)) else a
+    return lax.slice(a, start, stop) if any(min(pair) < 0 for pair in amounts) else a
 
 
 def crop(a: Array, amounts: Sequence[tuple[int, int]], first_axis: int = 1) -> Array:

@@ -1,6 +1,5 @@
 """The three passes of a convolution."""
 
-import functools
 from typing import Any
 
 import jax
@@ -180,11 +179,13 @@ def conv_kernel_grad(
     return run_pass(problem, axes, x, dy)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def run_pass(p: Problem, axes: Layout, *operands: Any) -> Array:
+def bind_pass(p: Problem, axes: Layout, *operands: Any) -> Array:
     *roles, result = ROLES[p.op]
     if not dtypes.are_bytes(*(a.dtype for a in operands)):
         operands = tuple(a.astype(p.operand_dtype) for a in operands)
     inner = (a if role == "kernel" else axes.inward(role, a) for role, a in zip(roles, operands))
     y = autodiff.apply(axes.with_kernel_form(p), *inner)
     return y if result == "kernel" else axes.outward(y)
+
+
+run_pass = jax.jit(bind_pass, static_argnums=(0, 1))

@@ -1,5 +1,6 @@
 """From a lowering to a plan: the shards, rewrites and schedule with which it computes a task."""
 
+import functools
 import math
 
 from jaxconv._arrays.slices import budget
@@ -15,6 +16,7 @@ from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
 
 
+@functools.lru_cache(maxsize=8)  # Each rule and each lowering asks.
 def on_one_shard(p: Problem, batch: Shape, target: Target, devices: int) -> tuple[Task, Shape]:
     """The task of one shard, and the shards, for a batch that is split for `devices`."""
     g = p.geometry.extended()

@@ -1,5 +1,6 @@
 """The types in which operands are multiplied, summed and returned."""
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,6 +25,7 @@ def of(a: Any) -> np.dtype:
     return canonical(a.dtype)
 
 
+@functools.cache
 def kind(dtype: DTypeLike) -> int:
     families: list[Any] = [jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating]
     for number, family in enumerate(families):
@@ -56,6 +58,7 @@ def promoted(a: np.dtype, b: np.dtype) -> np.dtype:
     return canonical(a if a == b else np.result_type(*known))
 
 
+@functools.cache
 def accumulator(operand: np.dtype, result: np.dtype) -> np.dtype:
     """The type of every sum. Integers wrap alike whether they are narrowed early or late."""
     least = FLOAT32 if kind(result) >= FLOAT else INT32

@@ -79,7 +79,7 @@ class Geometry:
         return Geometry(tuple(map(change, self.axes)))
 
     def extended(self) -> "Geometry":
-        return self.map(Axis.extended)
+        return self if all(a.mode == "zeros" for a in self.axes) else self.map(Axis.extended)
 
     def unpadded(self) -> "Geometry":
         """The same windows over an image that already holds all its padding."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._ops.arguments import Compute, pass_problem
-from jaxconv._ops.conv import run_pass
+from jaxconv._ops.conv import bind_pass
 from jaxconv._ops.layout import Layout
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
@@ -44,7 +44,7 @@ def _as_stored(rhs: Array, call: Call, usual: Array) -> _Kernel:
     return usual, KernelForm(flipped=call.flipped)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2, inline=True)
 def convolve(lhs: Array, rhs: Array, call: Call) -> Array:
     g, numbers, compute = call.windows, call.numbers, call.compute
     x = lhs.transpose(_channels_last(numbers.lhs_spec))
@@ -106,7 +106,7 @@ def _run(
 ) -> Array:
     """`sides` are the channels and the features of the forward layer."""
     problem = pass_problem(op, g.check(), sides[0], sides[1], (a, b), how)
-    return run_pass(problem.replace(kernel_form=form), Layout(False, g.rank), a, b)
+    return bind_pass(problem.replace(kernel_form=form), Layout(False, g.rank), a, b)
 
 
 def _as_input_grad(x: Array, kernel: Array, stored: _Kernel, g: Geometry, how: Compute) -> Array:
