@@ -7,9 +7,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxconv._arrays.loops import Index, positions, read, repeat, unravel, write
+from jaxconv._arrays.loops import Index, plus, positions, read, repeat, times, unravel, write
 from jaxconv._spec.sizes import Shape, ceil_div, is_symbolic
 
 
@@ -25,13 +25,21 @@ class Block:
     def whole(cls, grid: Shape) -> "Block":
         return cls([0] * len(grid), grid)
 
+    def among(self, j: int) -> "Block":
+        """The `j`th of the blocks whose places this one holds as vectors."""
+        start, repeated = (
+            [a if isinstance(a, int) else lax.index_in_dim(a, j, 0, False) for a in each]
+            for each in (self.start, self.repeated)
+        )
+        return Block(start, self.size, repeated)
+
     def read(self, a: Array) -> Array:
         return read(a, self.start, self.size)
 
     def coordinates(self, trailing: Shape = ()) -> list[Array]:
         """One index array per axis, broadcastable over `(*size, *trailing)`."""
         shape = (*self.size, *trailing)
-        return [positions(shape, axis) + i for axis, i in enumerate(self.start)]
+        return [plus(positions(shape, axis), i) for axis, i in enumerate(self.start)]
 
     def zero_repeats(self, a: Array, first_axis: int = 0) -> Array:
         """`a`, zeroed where a sum over blocks has already counted it."""
@@ -78,12 +86,16 @@ class Blocks:
 
     def block(self, number: Index) -> Block:
         place = zip(unravel(number, self.counts), self.size, self.counts)
-        start = [i * b if count > 1 else 0 for i, b, count in place]
+        start = [times(i, b) if count > 1 else 0 for i, b, count in place]
         repeated = [
             jnp.maximum(i - (n - b), 0) if n != b and n % b else 0
             for i, n, b in zip(start, self.grid, self.size)
         ]
-        return Block([i - r for i, r in zip(start, repeated)], self.size, repeated)
+        return Block(
+            [i if isinstance(r, int) else i - r for i, r in zip(start, repeated)],
+            self.size,
+            repeated,
+        )
 
     def map(self, compute: Callable[[Block], Array], cell: Shape, dtype: np.dtype) -> Array:
         """The array of shape `(*grid, *cell)` whose boxes are `compute(block)`."""
@@ -91,12 +103,16 @@ class Blocks:
         def box(block: Block) -> Array:
             return compute(block).astype(dtype).reshape(*self.size, *cell)
 
+        if self.count == 1:
+            return box(self.block(0))
         return self.fold(
             lambda block, result: write(result, block.start, box(block)),
             jnp.zeros((*self.grid, *cell), dtype),
         )
 
     def sum(self, compute: Callable[[Block], Array], shape: Shape, dtype: np.dtype) -> Array:
+        if self.count == 1:
+            return compute(self.block(0))
         return self.fold(lambda block, total: total + compute(block), jnp.zeros(shape, dtype))
 
     def fold(self, step: Callable[[Block, Any], Any], initial: Any) -> Any:

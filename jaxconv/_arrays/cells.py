@@ -31,6 +31,8 @@ def im2col(x: Array, p: Task) -> Callable[[Block], Array]:
     g, padded, last = p.geometry, pad_zeros(x, margins(p.geometry)), 2 * p.geometry.rank + 1
 
     def columns(block: Block) -> Array:
+        if block.size == x.shape[:-1] and all(a.plain for a in g.axes):
+            return x
         # Each block reshapes anew. XLA would copy an array that enters a loop with an axis of 1.
         cells = padded.reshape(*interleave((p.batch, *g.out), cell(g)), p.channels)
 

@@ -7,7 +7,6 @@ saves making one.
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block
-from jaxconv._arrays.loops import Index, materialize, positions, unravel
+from jaxconv._arrays.loops import Index, materialize, plus, positions, times, unravel, within
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Task
@@ -45,7 +44,7 @@ def take_pixels(x: Array, coordinates: Sequence[Array], inside: Array | None) ->
     """The pixels of `x` at broadcastable `coordinates`, or zeros where not `inside`."""
     index = coordinates[0]
     for coordinate, n in zip(coordinates[1:], x.shape[1:-1]):
-        index = index * n + coordinate
+        index = plus(times(index, n), coordinate)
     return _take_inside(x.reshape(-1, x.shape[-1]), index, inside)
 
 
@@ -57,7 +56,7 @@ def _take_inside(rows: Array, index: Array, inside: Array | None) -> Array:
 
 def kept(a: Array, keep: Array) -> Array:
     """`a`, zeroed where `keep`, which has its leading axes, is false. That removes a NaN too."""
-    return jnp.where(lax.expand_dims(keep, range(keep.ndim, a.ndim)), a, jnp.zeros((), a.dtype))
+    return lax.select(lax.broadcast_in_dim(keep, a.shape, range(keep.ndim)), a, lax.full_like(a, 0))
 
 
 def once_per_tap(compute: Callable[[int, Index], Any]) -> Callable[[int, Index], Any]:
@@ -69,21 +68,23 @@ def once_per_tap(compute: Callable[[int, Index], Any]) -> Callable[[int, Index],
 def _gatherer(x: Array, g: Geometry, block: Sequence[Array]) -> Callable[[Sequence[Index]], Array]:
     """The function from a tap's coordinates to what it reads, in the windows at `block`."""
     example, *windows = block
-    rows, first_row = x.reshape(-1, x.shape[-1]), example * math.prod(g.size)
+    rows, first_row = x.reshape(-1, x.shape[-1]), times(example, g.pixels)
 
     @once_per_tap
     def along(axis: int, tap: Index) -> tuple[Array, Array | None]:
-        at = windows[axis] * g.stride[axis] + (tap * g.dilation[axis] - g.low[axis])
-        padded = max(g.padding[axis]) > 0
-        inside = (at >= 0) & (at < g.size[axis]) if padded else None
-        row = at * math.prod(g.size[axis + 1 :])
-        return row if axis else first_row + row, inside
+        a = g.axes[axis]
+        at = plus(times(windows[axis], a.stride), plus(times(tap, a.dilation), -a.low))
+        inside = within(at, a.size) if max(a.low, a.high) > 0 else None
+        row = times(at, math.prod(g.size[axis + 1 :]))
+        return row if axis else plus(first_row, row), inside
 
     def read_tap(tap: Sequence[Index]) -> Array:
         terms, masks = zip(*map(along, range(g.rank), tap))
         masks = tuple(mask for mask in masks if mask is not None)
-        index = functools.reduce(operator.add, terms)
-        return _take_inside(rows, index, functools.reduce(operator.and_, masks) if masks else None)
+        index = functools.reduce(plus, terms)
+        return _take_inside(
+            rows, index, functools.reduce(lax.bitwise_and, masks) if masks else None
+        )
 
     return read_tap
 
@@ -97,12 +98,12 @@ def tap_gatherer(x: Array, g: Geometry) -> Callable[[Index], Array]:
 def reads_image(g: Geometry, tap: Index) -> Any:
     """For each window, whether `tap` reads the image and not its padding."""
     masks: Sequence[Array] = [
-        (at >= 0) & (at < a.size)
+        within(at, a.size)
         for axis, (a, t) in enumerate(zip(g.axes, unravel(tap, g.kernel)), 1)
         if max(a.low, a.high) > 0
-        for at in [positions((1, *g.out, 1), axis) * a.stride + (t * a.dilation - a.low)]
+        for at in [plus(times(positions((1, *g.out, 1), axis), a.stride), t * a.dilation - a.low)]
     ]
-    return functools.reduce(operator.and_, masks, np.True_)
+    return functools.reduce(lax.bitwise_and, masks) if masks else np.True_
 
 
 def gather_windows(x: Array, g: Geometry, block: Block) -> Array:
@@ -137,8 +138,10 @@ def window_reader(x: Array, p: Task) -> Callable[[Block], Array]:
         shape = (*block.size, *g.kernel[:-1])
         for axis, window in enumerate(windows[:-1]):
             tap = positions(shape, g.rank + 1 + axis)
-            row = row * g.padded[axis] + window * g.stride[axis] + tap * g.dilation[axis]
-        return take_runs(rows, row, windows[-1] * g.stride[-1] * channels, g.kernel[-1] * channels)
+            at = plus(times(window, g.stride[axis]), times(tap, g.dilation[axis]))
+            row = plus(times(row, g.padded[axis]), at)
+        column = times(windows[-1], g.stride[-1] * channels)
+        return take_runs(rows, row, column, g.kernel[-1] * channels)
 
     return read_runs
 

@@ -1,15 +1,16 @@
 """Indices, boxes and loops, in a program whose size does not grow with the arrays."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxconv._arrays.workarounds import as_bits, from_bits
+from jaxconv._arrays.workarounds import BARRIERS_HOLD, as_bits, from_bits
 from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
 
@@ -27,14 +28,40 @@ def positions(shape: Shape, axis: int) -> Array:
     return lax.broadcasted_iota(np.int32, sizes, axis)
 
 
+def plus(a: Index, b: Index) -> Index:
+    """`a + b` in int32. An operator of `jax.numpy` takes several times as long to trace."""
+    a, b = (a, b) if isinstance(a, Array) else (b, a)
+    if not isinstance(a, Array):
+        return a + b
+    return lax.add(_int32(a), _int32(b)) if isinstance(b, Array) or b else a
+
+
+def times(a: Index, n: int) -> Index:
+    if not isinstance(a, Array):
+        return a * n
+    return a if n == 1 else lax.mul(_int32(a), _int32(n))
+
+
+def _int32(i: Index) -> Index:
+    return np.int32(i) if isinstance(i, int) else lax.convert_element_type(i, np.int32)
+
+
+def within(at: Array, size: int) -> Array:
+    """`0 <= at < size`. As an unsigned number, a negative one is too large."""
+    return lax.lt(lax.convert_element_type(at, np.uint32), np.uint32(size))
+
+
 def unravel(index: Index, shape: Shape) -> list[Index]:
     """Row-major coordinates of `index`. Axes of size 1 get a static 0."""
     if isinstance(index, int):
         return list(map(int, np.unravel_index(index, shape)))
     coordinates: list[Index] = []
-    for n in map(np.int32, reversed(shape)):
-        coordinates.append(0 if n == 1 else lax.rem(index, n))
-        index = index if n == 1 else lax.div(index, n)
+    for axis, n in reversed(list(enumerate(map(np.int32, shape)))):
+        if n == 1 or math.prod(shape[:axis]) == 1:
+            coordinates.append(0 if n == 1 else index)
+        else:
+            coordinates.append(lax.rem(index, n))
+            index = lax.div(index, n)
     return coordinates[::-1]
 
 
@@ -45,13 +72,14 @@ def entry(table: np.ndarray, index: Index) -> Any:
     return int(table[index]) if table.ndim == 1 and table.dtype.kind == "i" else table[index]
 
 
-def _starts(start: Sequence[Index], ndim: int) -> list[Array]:
-    return [jnp.asarray(i, np.int32) for i in (*start, *[0] * (ndim - len(start)))]
+def _starts(start: Sequence[Index], ndim: int) -> list[Index]:
+    return list(map(_int32, (*start, *[0] * (ndim - len(start)))))
 
 
 def read(a: Array, start: Sequence[Index], size: Shape) -> Array:
     """A box of the leading axes of `a`."""
-    size = (*size, *a.shape[len(size) :])
+    if (size := (*size, *a.shape[len(size) :])) == a.shape:
+        return a
     if all(isinstance(i, int) for i in start):
         start = (*start, *[0] * (a.ndim - len(start)))
         return lax.slice(a, start, [i + n for i, n in zip(start, size)])
@@ -86,6 +114,12 @@ def in_runs(count: int, run: Callable[[Any, Any], Any], initial: Any, unroll: in
     return repeat((count - head) // chunk, step, carry) if head < count else carry
 
 
+def unrolled(count: int, unroll: int = UNROLL) -> int:
+    """How many indices `in_runs` spells out."""
+    chunk = min(unroll, CHUNK)
+    return count if count <= unroll else (count - 1) % chunk + 1 + chunk
+
+
 def sum_terms(
     count: int, term: Callable[[Index], Array], unroll: int = UNROLL, add: Any = lax.add
 ) -> Array:
@@ -99,23 +133,38 @@ def sum_terms(
 
 
 def materialize(compute: Callable[..., Array], target: Target, *operands: Array) -> Array:
-    """`compute(*operands)`, which a CPU stores as it is, with nothing fused onto its result."""
+    """`compute(*operands)`, which a CPU stores as it is, with nothing fused onto its result.
+
+    XLA would fuse a following reshape into a gather, then divide every index to undo it, which
+    stops vectorisation and makes the copy three times slower.
+    """
     if not target.is_cpu:
         return compute(*operands)
-    # XLA fuses a following reshape into a gather, then divides every index to undo it, which
-    # stops vectorisation and makes the copy three times slower. Nothing is fused across a
-    # conditional. A barrier alone would do, but JAX 0.10 drops it before fusion.
-    traced = jax.jit(compute)
-    like = traced.eval_shape(*operands)
-    always = lax.optimization_barrier(True)
-    return branch(always, traced, lambda *_: jnp.zeros_like(like), target, *operands)
+    if target.devices > 1 and BARRIERS_HOLD:  # XLA may all-gather a split image for a call.
+        return lax.optimization_barrier(compute(*operands))
+    return _across(in_one_piece, [compute], target, operands)
+
+
+def in_one_piece(compute: Callable[..., Array], *operands: Array) -> Array:
+    """A call that XLA does not inline, and so neither fuses across nor interleaves with others."""
+
+    def stored(*arrays: Array) -> Array:
+        with set_xla_metadata(inlineable="true"):  # Inner calls would inherit the attribute.
+            return compute(*arrays)
+
+    with set_xla_metadata(inlineable="false"):
+        return jax.jit(stored)(*operands)
 
 
 def branch(test: Any, yes: Any, no: Any, target: Target, *operands: Array) -> Array:
-    """`lax.cond`, in a form that keeps XLA from copying arrays into and out of the branches.
+    return _across(functools.partial(lax.cond, test), [yes, no], target, operands)
+
+
+def _across(call: Any, functions: list[Any], target: Target, operands: Sequence[Array]) -> Array:
+    """`call(*functions, *operands)`, in a form that keeps XLA from copying arrays in and out.
 
     XLA may give an array another order in memory, if it comes from a transpose or has an axis of
-    size 1, and then copies it back for the conditional. A reshape in between prevents that.
+    size 1, and then copies it back for the call. A reshape in between prevents that.
     """
     shape: list[int] = []
 
@@ -124,9 +173,8 @@ def branch(test: Any, yes: Any, no: Any, target: Target, *operands: Array) -> Ar
         shape[:] = result.shape
         return result.reshape([n for n in shape if n != 1])
 
-    given = [lax.optimization_barrier(_as_rows(a)) if target.runs_in_turn else a for a in operands]
-    result = lax.cond(test, functools.partial(run, yes), functools.partial(run, no), *given)
-    return result.reshape(shape)
+    given = map(_as_rows, operands) if target.runs_in_turn else operands
+    return call(*(functools.partial(run, f) for f in functions), *given).reshape(shape)
 
 
 def _as_rows(a: Array) -> Array:
@@ -135,8 +183,8 @@ def _as_rows(a: Array) -> Array:
     If it were flat, XLA would divide every index in the loop that computes it, which makes a bias
     or a normalisation several times slower.
     """
-    a = a.reshape([n for n in a.shape if n != 1])
-    return lax.collapse(a, 0, -1) if a.ndim > 2 else a
+    *outer, last = [n for n in a.shape if n != 1] or [1]
+    return a.reshape(math.prod(outer), last) if outer else a.reshape(last)
 
 
 def interleave(outer: Sequence[Any], inner: Sequence[Any]) -> tuple[Any, ...]:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -11,7 +10,18 @@ from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import once_per_tap, take_pixels
-from jaxconv._arrays.loops import Index, materialize, positions, read, sum_terms, unravel, write
+from jaxconv._arrays.loops import (
+    Index,
+    materialize,
+    plus,
+    positions,
+    read,
+    sum_terms,
+    times,
+    unravel,
+    within,
+    write,
+)
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Task
@@ -45,32 +55,38 @@ def sum_over_windows(
     def along(axis: int, j: Index) -> tuple[Array, Index, Array]:
         a, n = g.axes[axis], windows[axis]
         by = _by_window if n < _taps_per_pixel(a) else _by_tap
-        window, tap, covered = by(a, pixels[axis], j)
-        covered &= (window < n) & (tap < a.kernel)
-        return window, tap * math.prod(g.kernel[axis + 1 : len(windows)]), covered
+        window, tap, covered = by(a, n, pixels[axis], j)
+        return window, times(tap, math.prod(g.kernel[axis + 1 : len(windows)])), covered
 
     def nth(number: Index) -> Array:
         window, taps, covered = zip(*map(along, range(len(windows)), unravel(number, counts)))
-        tap = functools.reduce(operator.add, taps)
-        return term(list(window), tap, functools.reduce(operator.and_, covered))
+        tap = functools.reduce(plus, taps)
+        return term(list(window), tap, functools.reduce(lax.bitwise_and, covered))
 
     return sum_terms(math.prod(counts), nth)
 
 
-def _by_window(a: Axis, at: Array, j: Index) -> tuple[Array, Index, Array]:
-    offset, d = at - j * a.stride, np.int32(a.dilation)
-    covered = offset >= 0 if d == 1 else (offset >= 0) & (lax.rem(offset, d) == 0)
-    return lax.full_like(at, j), lax.div(offset, d), covered
+def _by_window(a: Axis, _: int, at: Array, j: Index) -> tuple[Array, Index, Array]:
+    tap, covered = _steps(plus(at, times(j, -a.stride)), a.dilation, a.kernel)
+    return lax.full_like(at, j), tap, covered
 
 
-def _by_tap(a: Axis, at: Array, j: Index) -> tuple[Array, Index, Array]:
-    stride = np.int32(a.stride)
-    tap = lax.rem(at, stride) + j * a.stride if a.dilation == 1 and stride > 1 else j
-    offset = at - tap * a.dilation
-    covered = (at >= 0) & (offset >= 0)
-    if a.dilation > 1 and stride > 1:
-        covered &= lax.rem(offset, stride) == 0
-    return lax.div(offset, stride), tap, covered
+def _by_tap(a: Axis, windows: int, at: Array, j: Index) -> tuple[Array, Index, Array]:
+    if a.dilation > 1 or a.stride == 1:
+        window, covered = _steps(plus(at, times(j, -a.dilation)), a.stride, windows)
+        return window, j, covered
+    # A negative `at` has a remainder that is no tap, or a quotient that is no window.
+    tap = plus(lax.rem(at, np.int32(a.stride)), times(j, a.stride))
+    window = plus(lax.div(at, np.int32(a.stride)), times(j, -1))
+    return window, tap, lax.bitwise_and(within(window, windows), within(tap, a.kernel))
+
+
+def _steps(offset: Array, step: int, count: int) -> tuple[Array, Array]:
+    """How many steps make `offset`, and whether that is a whole number below `count`."""
+    if step == 1:
+        return offset, within(offset, count)
+    n = lax.div(offset, np.int32(step))
+    return n, lax.bitwise_and(within(n, count), lax.eq(times(n, step), offset))
 
 
 def overlap_add(
@@ -78,7 +94,7 @@ def overlap_add(
 ) -> Array:
     """col2im of `(N, *windows, taps, C)` onto the box of `extent` pixels at `origin`."""
     shape = (columns.shape[0], *extent)
-    pixels = [positions(shape, axis) + i for axis, i in enumerate(origin, 1)]
+    pixels = [plus(positions(shape, axis), i) for axis, i in enumerate(origin, 1)]
 
     def term(window: list[Array], tap: Index, covered: Array) -> Array:
         return take_pixels(columns, [positions(shape, 0), *window, tap], covered).astype(dtype)
@@ -90,6 +106,10 @@ def overlap_add_blocks(columns_of: Callable[[Block], Array], blocks: Blocks, p: 
     """col2im of columns that exist one block at a time."""
     g, channels, dtype = p.geometry, p.channels, p.accumulator
     extent = tuple(map(min, g.footprint(blocks.size[1:]), g.size))
+
+    if blocks.count == 1:
+        columns = columns_of(blocks.block(0))
+        return materialize(lambda: overlap_add(columns, g, g.low, g.size, dtype), p.target)
 
     def add(block: Block, image: Array) -> Array:
         corner = [i * s - lo for i, s, lo in zip(block.start[1:], g.stride, g.low)]

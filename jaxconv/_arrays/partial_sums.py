@@ -5,8 +5,7 @@ elementwise, several blocks at a time, into partial sums that stay in cache; onl
 """
 
 import functools
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block, Blocks
-from jaxconv._arrays.gather import gather_windows, kept, take_pixels
-from jaxconv._arrays.loops import repeat
+from jaxconv._arrays.gather import gather_windows, kept
+from jaxconv._arrays.loops import Index, materialize, plus, repeat, times
 from jaxconv._arrays.schedule import Schedule, fit, wide_bytes, workspace
 from jaxconv._arrays.workarounds import as_bits_if_needed, from_bits
 from jaxconv._spec.problem import Task
@@ -37,29 +36,35 @@ def kernel_grad(
     `columns` of `x` are `(*positions, taps, C)`, and `rows` of `dy` are `(*positions, 1, O)`.
     A tap reads zero where `keep(block)`, which broadcasts to `(*positions, taps)`, is false.
     """
-    g = p.geometry
+    g, x_bits, dy_bits = p.geometry, as_bits_if_needed(x), as_bits_if_needed(dy)
     steps = ceil_div(blocks.count, _BLOCKS_PER_STEP)
     per_step = ceil_div(blocks.count, steps)
-    x_bits, dy_bits = as_bits_if_needed(x), as_bits_if_needed(dy)
+    last_step = (steps - 1) * per_step  # The number of its first block.
 
-    def products(number: Array) -> Array:
-        block = blocks.block(jnp.minimum(number, blocks.count - 1))
+    def products(block: Block) -> Array:
         columns = from_bits(gather_windows(x_bits, g, block), x.dtype)
         columns = columns.reshape(*block.size, g.taps, -1)
         columns = kept(columns, keep(block)) if keep else columns
-        rows = from_bits(take_pixels(dy_bits, block.coordinates(), None), dy.dtype)[..., None, :]
-        terms = block.zero_repeats(multiply(*(a.astype(p.accumulator) for a in (columns, rows))))
-        return jnp.where(number < blocks.count, terms, 0) if blocks.count % per_step else terms
+        rows = lax.expand_dims(from_bits(block.read(dy_bits), dy.dtype), [-2])
+        return block.zero_repeats(multiply(*(a.astype(p.accumulator) for a in (columns, rows))))
 
-    def step(i: Array, total: Array) -> Array:
-        terms = (products(i * per_step + j) for j in range(per_step))
-        return functools.reduce(operator.add, terms, total)
+    def terms(step: Index) -> Iterator[Array]:
+        # The blocks are placed at once. XLA would compile a kernel for each one's coordinates.
+        numbers = plus(lax.iota(np.int32, per_step), times(step, per_step))
+        placed = blocks.block(lax.min(numbers, np.int32(blocks.count - 1)))
+        for j in range(per_step):
+            term, always_counts = products(placed.among(j)), j < blocks.count - last_step
+            yield term if always_counts else kept(term, numbers[j] < blocks.count)
 
-    like = jax.eval_shape(products, np.int32(0))
-    partial_sums = repeat(steps, step, jnp.zeros(like.shape, like.dtype))
+    if steps == 1:
+        partial_sums = materialize(lambda: functools.reduce(lax.add, terms(0)), p.target)
+    else:
+        zeros = jnp.zeros_like(jax.eval_shape(lambda: next(terms(0))))
+        partial_sums = repeat(steps, lambda i, a: functools.reduce(lax.add, terms(i), a), zeros)
     return lax.collapse(partial_sums, 0, len(blocks.size)).sum(0, p.accumulator)
 
 
 def schedule(p: Task) -> Schedule:
     # The partial sums are read and written on every step, so they get a part of the workspace.
-    return fit(p, p.geometry.out, wide_bytes(p, "kernel"), workspace(p) // 4)
+    fitted = fit(p, p.geometry.out, wide_bytes(p, "kernel"), workspace(p) // 4)
+    return fitted._replace(terms=2 * min(fitted.blocks.count, _BLOCKS_PER_STEP))

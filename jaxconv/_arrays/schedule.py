@@ -19,11 +19,12 @@ class Schedule(NamedTuple):
     workspace: int = 0  # bytes of columns in one block
     gemm: Shape | None = None  # (GEMMs, M, K, N) in one block
     copies: int = 0  # bytes of padded, converted or transposed whole arrays
+    terms: int = 0  # parts that the program spells out one by one, and that take time to build
 
     @classmethod
-    def at_once(cls, p: Task, copies: int = 0) -> "Schedule":
+    def at_once(cls, p: Task, copies: int = 0, terms: int = 0) -> "Schedule":
         grid = (p.batch, *p.geometry.out)
-        return cls(Blocks(grid, grid), copies=copies)
+        return cls(Blocks(grid, grid), copies=copies, terms=terms)
 
 
 def workspace(p: Task, weights: int = 0) -> int:

@@ -119,12 +119,13 @@ def walk(
     batch, row = images[0].shape[0], row_length(g, images[0].shape[0], target)
     spare = -g.windows % row if row else 0
     inner = Geometry((*g.axes[:-1], g.axes[-1].fitted(g.out[-1] + spare))) if spare else g
-    # One CPU gathers long rows of channels, which needs no padded copy. Anything else takes slices,
+    # One CPU gathers long rows of channels, to save a padded copy. Anything else takes slices,
     # unless the padding would dwarf the image.
     wide = target.runs_in_turn and images[0].shape[-1] >= VECTOR
     dwarfs = target.devices == 1 and g.reach > 4 * max(g.pixels, g.windows)
-    gathers, bare = may_gather and (wide or dwarfs), inner
-    if not gathers and any(max(pair) > 0 for pair in inner.padding):
+    pads = any(max(pair) > 0 for pair in inner.padding)
+    gathers, bare = may_gather and pads and (wide or dwarfs), inner
+    if pads and not gathers:
         # Fused into the slices, the padding can make them a hundred times slower.
         pad = functools.partial(padded, g=inner, fill=fill)
         images, bare = tuple(materialize(pad, target, a) for a in images), inner.unpadded()

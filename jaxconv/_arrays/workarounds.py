@@ -1,6 +1,5 @@
 """Ways round faults that JAX has before version 0.12. No other file asks for JAX's version."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jaxconv._spec import dtypes
 from jaxconv._spec.target import Target
 
 _OLD_JAX = jax.__version_info__ < (0, 12)
+BARRIERS_HOLD = not _OLD_JAX  # An old JAX drops an optimisation barrier before it fuses.
 
 
 def as_bits(a: Array) -> Array:
@@ -49,15 +49,6 @@ def apart_from_convolution(image: Array, other: Array, target: Target) -> tuple[
     if target.is_cpu:
         return lax.optimization_barrier(image), lax.optimization_barrier(other)
     return lax.optimization_barrier(image) if _OLD_JAX else image, other
-
-
-def unfused(compute: Callable[[], Array]) -> Array:
-    """`compute()`, which XLA stores. An old JAX fuses across a barrier, but not a branch."""
-    if not _OLD_JAX:
-        return lax.optimization_barrier(compute())
-    traced = jax.jit(compute)
-    like = traced.eval_shape()
-    return lax.cond(lax.optimization_barrier(True), traced, lambda: jnp.zeros_like(like))
 
 
 def pad(a: Array, fill: Any, amounts: Any) -> Array:

@@ -14,8 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.typing import ArrayLike
 
 from jaxconv._arrays import padding as edges
-from jaxconv._arrays import workarounds
-from jaxconv._arrays.loops import CHUNK, Index, entry
+from jaxconv._arrays.loops import CHUNK, Index, entry, in_one_piece
 from jaxconv._arrays.walk import Taps
 from jaxconv._ops.arguments import checked_fill, read_image
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
@@ -183,4 +182,4 @@ def _fused(step: Callable[[Any, Array, Index], Any], init: Any, taps: Taps) -> A
     def packed(a: Array, pixels: Array, i: Index) -> Array:
         return lax.complex(*jax.tree.leaves(step(unpacked(a), pixels, i)))
 
-    return unpacked(workarounds.unfused(lambda: taps.fold(packed, lax.complex(*leaves), 2 * CHUNK)))
+    return unpacked(in_one_piece(lambda: taps.fold(packed, lax.complex(*leaves), 2 * CHUNK)))

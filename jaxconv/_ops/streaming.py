@@ -8,7 +8,6 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._arrays import gather
 from jaxconv._arrays.loops import positions
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.segments import steps_since_change
@@ -183,7 +182,9 @@ def _packed(
         changes = ids != jnp.concatenate([first, ids[..., :-1]], time)
     changes = pad_zeros(changes, [(x.shape[time] - ids.shape[time], 0)], time)
     lags = kept.shape[time] - 1 - positions(kept.shape[: time + 1], time)
-    kept = gather.kept(kept, lags <= steps_since_change(changes)[..., -1:])
+    recent = lags <= steps_since_change(changes)[..., -1:]
+    recent = jnp.expand_dims(recent, range(recent.ndim, kept.ndim))
+    kept = jnp.where(recent, kept, jnp.zeros_like(kept))
     y = autodiff.apply(
         p.replace(packed=True), *(a.astype(p.operand_dtype) for a in (x, kernel)), changes
     )

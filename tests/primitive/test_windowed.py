@@ -47,4 +47,4 @@ def test_vmap_over_any_operands(rng, mapped):
 def test_an_export_gets_the_program_of_its_platform(platform, loops):
     operands = shaped(8, 56, 56, 64), shaped(3, 3, 64, 64), shaped(8, 54, 54, 18)
     text = jax.export.export(jax.jit(deform_conv), platforms=[platform])(*operands).mlir_module()
-    assert ("stablehlo.while" in text) == ("stablehlo.case" in text) == loops
+    assert ("stablehlo.while" in text) == ("inlineable" in text) == loops
