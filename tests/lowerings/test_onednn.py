@@ -59,6 +59,15 @@ LAYERS = {
     "slabs of groups": (windows((14, 17), (3, 2)), 48, 24, 12, 3),
     "wide groups": (windows((15, 12), (2, 3), (2, 1)), 72, 51, 3, 3),
     "depthwise": (windows((12, 15), (7, 4)), 40, 40, 40, 3),
+    "depthwise, padded at one end": (
+        windows((13, 20), (3, 6), padding=((2, 0), (0, 5))),
+        24,
+        24,
+        24,
+        3,
+    ),
+    "depthwise, in blocks of examples": (windows((70, 51), (2, 3)), 16, 16, 16, 3),
+    "depthwise, in blocks of rows": (windows((110, 81), (3, 2)), 8, 8, 8, 3),
     "depthwise in 1-D": (windows((100,), (31,), (2,)), 32, 32, 32, 3),
     "channel multiplier": (windows((11, 16), (3, 2)), 16, 32, 16, 3),
     # oneDNN has only its old GEMM for these, which hangs under jaxlib 0.10.2.

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxconv._arrays import onednn
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import copies_runs, gather_windows, take_pixels, window_reader
-from jaxconv._arrays.loops import Index, materialize
+from jaxconv._arrays.loops import Index, materialize, plus, times
 from jaxconv._arrays.schedule import (
     Counts,
     Schedule,
@@ -39,22 +39,26 @@ from jaxconv._spec.sizes import Shape, ceil_div
 def compute(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     if _is_one_product(p):
         return onednn.matmul(x.reshape(-1, p.channels), dy.reshape(-1, p.features), transposed=True)
-    s = _slab(p)
+    s, padded = _slab(p), _takes_padding(p, blocks)
     count, shape = p.groups // s.groups, (_depth(s), s.features)
-    read_x, read_dy = _reader(x, p, _x_reader), _reader(dy, p, _dy_reader)
+    read_x, read_dy = _reader(x, p, blocks, None if padded else _x_reader), _reader(dy, p, blocks)
 
     def part(block: Block, slab: Index) -> Array:
         a, b = read_x(block, slab), read_dy(block, slab).reshape(-1, s.features)
-        if _slides(s):
-            return _by_sliding(a, b, block.size, s).reshape(shape)
-        return onednn.matmul(a.reshape(len(b), -1), b, transposed=True)
+        if not _slides(s):
+            return onednn.matmul(a.reshape(len(b), -1), b, transposed=True)
+        axes = zip(p.geometry.axes, block.size[1:])
+        under = [a if padded else Axis(a.footprint(n), a.kernel, a.stride) for a, n in axes]
+        return _by_sliding(a, b, block.size[0], under, s).reshape(shape)
 
     def of_slab(slab: Index) -> Array:
+        if blocks.count == 1:
+            return part(blocks.block(0), slab)
         total = jnp.zeros(shape, dtypes.FLOAT32)
         for piece, corner in _without_overlap(blocks):
 
             def step(block: Block, total: Array, corner: Shape = corner) -> Array:
-                start = list(map(operator.add, block.start, corner))
+                start = list(map(plus, block.start, corner))
                 return total + part(Block(start, block.size), slab)
 
             total = piece.fold(step, total)
@@ -67,16 +71,14 @@ def compute(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:
     return jnp.diagonal(grad, 0, 2, 4).transpose(1, 2, 0, 4, 3)
 
 
-def _by_sliding(x: Array, dy: Array, size: Shape, p: Task) -> Array:
+def _by_sliding(x: Array, dy: Array, examples: int, under: list[Axis], p: Task) -> Array:
     """A forward call with the block's `dy` as its kernel, whose windows are our taps.
 
     oneDNN would sum over the channels, which the gradient must keep apart. So `x` goes from
     `(N, H, W, C)` to `(1, N, H, W * C, 1)`, and its taps lie `C` apart on that last spatial axis.
     That needs no transpose, and gives oneDNN long rows of results.
     """
-    examples, *windows = size
-    axes = [Axis(a.footprint(n), n, dilation=a.stride) for a, n in zip(p.geometry.axes, windows)]
-    axes = [Axis(examples, examples)] * (examples > 1) + axes
+    axes = [Axis(examples, examples)] * (examples > 1) + [a.exchanged() for a in under]
     groups = p.groups if _by_channel(p) else 1
     last, width = axes[-1], p.channels // groups
     g = Geometry((*axes[:-1], last.replace(size=last.size * width, dilation=last.dilation * width)))
@@ -87,11 +89,15 @@ def _by_sliding(x: Array, dy: Array, size: Shape, p: Task) -> Array:
 _Reader = Callable[[Block, Index], Array]
 
 
-def _reader(a: Array, p: Task, make: Callable[[Array, Task], _Reader]) -> _Reader:
-    """Stores what `make` reads from `a`."""
-    read = make(as_bits_if_needed(a), p)
+def _reader(
+    a: Array, p: Task, blocks: Blocks, make: Callable[[Array, Task], _Reader] | None = None
+) -> _Reader:
+    """Stores what `make` reads from `a`. By default, that is a block of its pixels."""
+    if not make and blocks.count == 1 and _slab(p).groups == p.groups:
+        return lambda *_: a.astype(dtypes.FLOAT32)
+    copy = (make or _pixel_reader)(as_bits_if_needed(a), p)
     return lambda block, slab: materialize(
-        lambda: from_bits(read(block, slab), a.dtype).astype(dtypes.FLOAT32), p.target
+        lambda: from_bits(copy(block, slab), a.dtype).astype(dtypes.FLOAT32), p.target
     )
 
 
@@ -112,7 +118,7 @@ def _x_reader(x: Array, p: Task) -> _Reader:
 
     def read(block: Block, slab: Index) -> Array:
         if slides:
-            start = list(map(operator.mul, block.start, (1, *g.stride)))
+            start = list(map(times, block.start, (1, *g.stride)))
             block = Block(start, (block.size[0], *g.footprint(block.size[1:])))
         windows = Geometry((*taps.axes, Axis(slabs, 1)))
         return gather_windows(_with_slabs(x, p), windows, _in_slab(block, slab))
@@ -120,8 +126,19 @@ def _x_reader(x: Array, p: Task) -> _Reader:
     return read
 
 
-def _dy_reader(dy: Array, p: Task) -> _Reader:
-    return lambda block, i: take_pixels(_with_slabs(dy, p), _in_slab(block, i).coordinates(), None)
+def _pixel_reader(a: Array, p: Task) -> _Reader:
+    def read(block: Block, slab: Index) -> Array:
+        if block.size[1:] == p.geometry.out:  # Of whole examples, which are larger in `x`.
+            block = Block(block.start, (block.size[0], *a.shape[1:-1]))
+        return take_pixels(_with_slabs(a, p), _in_slab(block, slab).coordinates(), None)
+
+    return read
+
+
+def _takes_padding(p: Task, blocks: Blocks) -> bool:
+    """Whether oneDNN gets whole examples of `x` as they are. Only its depthwise code pads fast."""
+    modest = (0 <= n < min(a.kernel, a.out, 16) for a in p.geometry.axes for n in (a.low, a.high))
+    return _by_channel(p) and blocks.size[1:] == p.geometry.out and all(modest)
 
 
 def _in_slab(block: Block, slab: Index) -> Block:
@@ -195,6 +212,10 @@ def schedule(p: Task) -> Schedule:
         gemm = (p.groups // s.groups, _depth(s), positions_in(fitted.blocks), s.features)
         padded = padded_bytes(p) * copies_runs(p)
         return fitted._replace(gemm=gemm, copies=totals + converted + padded)
+    most = min(onednn.MOST_TAPS, 2 * workspace(p) // (4 * p.features))
+    if _takes_padding(p, blocks := Blocks.of_at_most(most, (p.batch, *g.out))):
+        size = 4 * positions_in(blocks) * p.features
+        return Schedule(blocks, size * (blocks.count > 1), copies=totals + converted + size)
     # Each row of results reads a whole block again, so a block should fit in a core's cache.
     cap = min(workspace(p), max(p.target.workspace)) // 2
     limit = cap // (4 * (s.channels * math.prod(g.stride) + max(s.features, LANES)))
@@ -220,14 +241,13 @@ def counts(p: Task, schedule: Schedule) -> Counts:
             "onednn_gemm_product": products,
             "onednn_gemm_column_element": slabs * p.windows * _depth(s),
             "onednn_gemm_dy_element": slabs * p.windows * features,
-            "onednn_gathered_row": gathered * (g.taps // taps + 1),
-            "onednn_gathered_element": gathered * (_depth(s) + s.features),
+            "onednn_gathered_row": gathered * (g.taps // taps + (calls > 1)),
+            "onednn_gathered_element": gathered * (_depth(s) + s.features * (calls > 1)),
             "padded_element": (taps > 1) * padded_bytes(p) // p.operand_dtype.itemsize,
         }
     name = "channelwise_sliding" if _by_channel(p) else "sliding"
     return results | {
         f"onednn_{name}_product": products,
-        "onednn_sliding_read": slabs * p.windows * _depth(s),
         f"onednn_{name}_window": slabs * p.windows * g.taps // g.kernel[-1],
         f"onednn_{name}_element": calls * schedule.workspace // 4 + slabs * p.windows * features,
     }
