@@ -30,7 +30,7 @@ bench: $(VENV)/has-bench
 	$(NEEDS_DEVICE)
 	$(BIN)/python -m benchmarks.layers $(ARGS)
 
-# Times seeded layers on this CPU, and rewrites the planner's table of prices.
+# Fits the planner's table of prices to the stored timings. ARGS="--layers N" first times more.
 prices: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.prices $(ARGS)
 

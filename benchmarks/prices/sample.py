@@ -6,18 +6,20 @@ import numpy as np
 
 from benchmarks import contenders, odd
 
-MIXED = 480  # The layers after these serve only to price oneDNN.
-
 
 def draw(number):
-    """Layer `number`. The first take each of `KINDS` in turn, and later ones are `mobile`."""
-    rng = np.random.default_rng([2, number])
-    kind = KINDS[number % len(KINDS)] if number < MIXED else mobile
+    """Layer `number`. They take each of `KINDS` in turn."""
+    rng, kind = np.random.default_rng([2, number]), KINDS[number % len(KINDS)]
     while True:
         layer = kind(rng)
         x, kernel, y = map(math.prod, layer.shapes())
         windows = layer.batch * math.prod(layer.output if layer.op == "conv" else layer.input)
-        if 1e6 <= windows * kernel <= 1.5e9 and max(x, kernel, y) <= 5e6 and min(layer.output) > 0:
+        least = 0 if kind is step else 1e6
+        if (
+            least <= windows * kernel <= 1.5e9
+            and max(x, kernel, y) <= 5e6
+            and min(layer.output) > 0
+        ):
             return layer
 
 
@@ -34,8 +36,8 @@ def network(rng):
     channels = _pick(rng, 1, 3, 3, *widths)
     features = _pick(rng, 3, *widths) if rng.random() < 0.5 else max(channels, 32)
     size = _between(rng, *[(100, 16000), (6, 240), (6, 48)][rank - 1])
-    layer = _layer(_between(rng, 1, 64), 1, channels, features, [size] * rank, [k] * rank, stride)
-    heavy = layer.batch * math.prod(layer.output) * math.prod(layer.shapes()[1]) > 5e7
+    layer = _layer(_batch(rng, 64), 1, channels, features, [size] * rank, [k] * rank, stride)
+    heavy = layer.batch * math.prod(layer.output) * math.prod(layer.shapes()[1]) > 2e7
     return layer if heavy else network(rng)
 
 
@@ -52,11 +54,19 @@ def grouped(rng):
 def mobile(rng):
     """A wide depthwise or 1x1 layer, as in MobileNet and ConvNeXt."""
     rank, width = _pick(rng, 1, 2, 2, 2), 8 * _between(rng, 4, 128)
-    batch, size = _between(rng, 1, 32), [_between(rng, *[(100, 4000), (7, 112)][rank - 1])] * rank
+    batch, size = _batch(rng, 32), [_between(rng, *[(100, 4000), (7, 112)][rank - 1])] * rank
     stride = _pick(rng, 1, 1, 1, 2)
     if rng.random() < 0.35:
         return _layer(batch, 1, width, 8 * _between(rng, 2, 128), size, [1] * rank, stride)
     return _layer(batch, width, 1, 1, size, [_pick(rng, 3, 3, 5, 7, 9, 13)] * rank, stride)
+
+
+def step(rng):
+    """A step of a stream, which has a few windows and no padding."""
+    width, k, windows = 16 * _between(rng, 2, 48), _pick(rng, 1, 2, 3, 4, 7), _pick(rng, 1, 1, 2, 8)
+    groups, features = _pick(rng, (1, width), (1, 2 * width), (1, width // 2), (width, width))
+    sizes = [windows + k - 1], [windows], [k], [1], [1], [0], [0]
+    return contenders.Layer("", "conv", _pick(rng, 1, 1, 4, 16), groups, width, features, *sizes)
 
 
 def signal(rng):
@@ -81,7 +91,8 @@ def unusual(rng):
     return odd.draw(rng, (1e6, 5e8))
 
 
-KINDS = (network, unusual, signal, network, unusual, grouped, network, unusual, dilated)
+KINDS = (network, unusual, signal, mobile, network, unusual, grouped)
+KINDS += (network, mobile, unusual, dilated, network, step)
 
 
 def _layer(batch, groups, channels, features, size, kernel, stride, dilation=1):
@@ -95,6 +106,11 @@ def _layer(batch, groups, channels, features, size, kernel, stride, dilation=1):
     return contenders.Layer(
         "", "conv", batch, groups, *widths, size, out, kernel, *steps, low, high
     )
+
+
+def _batch(rng, most):
+    """A third are one example, as in inference."""
+    return _pick(rng, 1, *(_between(rng, 2, most) for _ in range(2)))
 
 
 def _pick(rng, *options):

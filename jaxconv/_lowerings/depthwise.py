@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxconv._arrays import partial_sums, segments
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels, take_rows
-from jaxconv._arrays.loops import UNROLL, VECTOR, Index, materialize, positions, read
+from jaxconv._arrays.loops import UNROLL, VECTOR, Index, materialize, positions, read, unrolled
 from jaxconv._arrays.overlap_add import sum_over_windows, terms_per_pixel
 from jaxconv._arrays.schedule import Counts, Schedule, running_total_bytes, wide_bytes
 from jaxconv._arrays.walk import Taps, placed, worth_placing
@@ -134,14 +134,19 @@ def _schedule(p: Task) -> Schedule:
     if p.op is Op.KERNEL_GRAD and p.target.is_cpu:
         return partial_sums.schedule(p)._replace(copies=repeated)
     loops = p.op is not Op.KERNEL_GRAD and p.geometry.taps > _taps_per_step(p)
-    return Schedule.at_once(p, repeated + running_total_bytes(p, loops))
+    terms = unrolled(_terms(p), _taps_per_step(p))
+    return Schedule.at_once(p, repeated + running_total_bytes(p, loops), terms)
+
+
+def _terms(p: Task) -> int:
+    """How many products each sum has."""
+    g = p.geometry
+    return math.prod(terms_per_pixel(g, g.out)) if p.op is Op.INPUT_GRAD else g.taps
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:
     g = p.geometry
-    rows = p.windows * g.taps
-    if p.op is Op.INPUT_GRAD:
-        rows = p.known_batch * g.pixels * math.prod(terms_per_pixel(g, g.out))
+    rows = _terms(p) * (p.known_batch * g.pixels if p.op is Op.INPUT_GRAD else p.windows)
     kind = "depthwise_kernel_grad" if p.op is Op.KERNEL_GRAD else "depthwise"
     return {
         f"{kind}_row": rows,

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxconv._arrays import gemm, partial_sums
 from jaxconv._arrays.blocks import Blocks
-from jaxconv._arrays.loops import CHUNK, UNROLL, VECTOR, Index, read, unravel
+from jaxconv._arrays.loops import CHUNK, UNROLL, VECTOR, Index, read, unravel, unrolled
 from jaxconv._arrays.schedule import Counts, Schedule, padded_bytes, running_total_bytes
 from jaxconv._arrays.walk import Taps, row_length, walk
 from jaxconv._arrays.workarounds import as_bits, from_bits
@@ -57,7 +57,8 @@ def _schedule(p: Task) -> Schedule:
     total = running_total_bytes(p, p.geometry.taps * p.group_channels > _unroll(p))
     row = row_length(p.geometry, p.batch, p.target)
     cropped = p.nbytes("y") * (p.geometry.windows % (row or 1) > 0)
-    return Schedule.at_once(p, (padded_bytes(p) or p.nbytes("x")) + max(total, cropped))
+    copies = (padded_bytes(p) or p.nbytes("x")) + max(total, cropped)
+    return Schedule.at_once(p, copies, unrolled(p.geometry.taps * p.group_channels, _unroll(p)))
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:
@@ -82,7 +83,6 @@ def _counts(p: Task, schedule: Schedule) -> Counts:
         "grouped_ragged_product": products * ragged,
         "grouped_scattered_pixel": terms * p.groups * scattered,
         "grouped_padded_element": p.known_batch * g.reach * p.channels,
-        "grouped_result_element": p.elements("y"),
     }
 
 

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxconv._arrays import cells, gemm, walk
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import copies_runs, window_reader
-from jaxconv._arrays.loops import UNROLL, VECTOR, materialize
+from jaxconv._arrays.loops import UNROLL, VECTOR, materialize, unrolled
 from jaxconv._arrays.overlap_add import overlap_add, overlap_add_blocks, terms_per_pixel
 from jaxconv._arrays.schedule import (
     Counts,
@@ -107,7 +107,10 @@ def _schedule(p: Task) -> Schedule:
     if p.op not in PASSES:
         return Schedule.at_once(p, copies + p.taps_first * p.nbytes("columns"))
     schedule = column_schedule(p)
-    copies += running_total_bytes(p, p.op is Op.INPUT_GRAD and schedule.blocks.count > 1)
+    if p.op is Op.INPUT_GRAD:
+        terms = unrolled(math.prod(terms_per_pixel(p.geometry, schedule.blocks.size[1:])))
+        schedule = schedule._replace(terms=terms)
+        copies += running_total_bytes(p, schedule.blocks.count > 1)
     return schedule._replace(copies=copies + gemm.reordered_elements(p) * p.accumulator.itemsize)
 
 
@@ -142,12 +145,19 @@ def _mirrored(p: Task) -> bool:
     return smaller * g.pixels * p.features <= g.windows * p.channels
 
 
+def _worth_trying(p: Task) -> bool:
+    """For many small groups, a CPU would read all of a large image again for each group's GEMM."""
+    small = p.geometry.taps <= 16 and p.group_channels <= 8 and p.group_features in (4, 8)
+    many = p.op is Op.KERNEL_GRAD and small and p.groups >= 8 and p.elements("x") > 2**19
+    return gemm.can_win(p) and not (many and p.target.is_cpu)
+
+
 LOWERING = Lowering(
     _passes(_columns_of, overlap_add_blocks) | {Op.IM2COL: _patches, Op.COL2IM: _added_patches},
     _schedule,
     _counts,
     "the GEMM pays for the gather",
-    gemm.can_win,
+    _worth_trying,
     reads_kernel=gemm.reads_kernel,
     # A CPU's batched GEMM transposes its arrays in every block.
     one_group_at_a_time=lambda p: p.target.runs_in_turn,
@@ -170,9 +180,10 @@ def _cell_schedule(p: Task) -> Schedule:
 
 
 def _cell_counts(p: Task, schedule: Schedule) -> Counts:
-    reordered = p.geometry.taps > 1 or not p.geometry.unit_stride
-    counts = gemm_counts(p, schedule)
-    return counts | {"cell_element": counts["cell_element"] + reordered * p.elements("columns")}
+    g, counts = p.geometry, gemm_counts(p, schedule)
+    copied = p.elements("columns") * (g.taps > 1 or not g.unit_stride)
+    rows = copied // (g.kernel[-1] * p.channels)
+    return counts | {"cell_element": counts["cell_element"] + copied, "cell_row": rows}
 
 
 def _overlap(p: Problem) -> str | None:

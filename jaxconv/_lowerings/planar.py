@@ -14,8 +14,8 @@ from jax import Array, lax
 from jaxconv._arrays import gemm
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import take_pixels, take_runs
-from jaxconv._arrays.loops import Index, materialize, positions, read, write
-from jaxconv._arrays.overlap_add import sum_over_windows
+from jaxconv._arrays.loops import Index, materialize, positions, read, unrolled, write
+from jaxconv._arrays.overlap_add import sum_over_windows, terms_per_pixel
 from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._arrays.schedule import Counts, Schedule, column_schedule, gemm_counts
 from jaxconv._arrays.workarounds import as_bits, from_bits
@@ -158,7 +158,8 @@ def _schedule(p: Task) -> Schedule:
     examples, *windows = schedule.blocks.size
     held = p.known_batch * g.reach + known(examples) * _held(g, tuple(windows))
     count, rows, width, depth = schedule.gemm or ()
-    return schedule._replace(copies=held * size, gemm=(count, depth, width, rows))
+    terms = g.kernel[-1] + unrolled(math.prod(terms_per_pixel(g, tuple(windows))[:-1]))
+    return schedule._replace(copies=held * size, gemm=(count, depth, width, rows), terms=terms)
 
 
 def _counts(p: Task, schedule: Schedule) -> Counts:

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._ops.layout import Layout
@@ -17,9 +16,6 @@ from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import Op, Problem
 from jaxconv._spec.sizes import is_symbolic
-
-with jax.core.eval_context():
-    _UNTRACED = get_opaque_trace_state()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +43,6 @@ class Compute:
     precision: Any
     preferred_element_type: Any  # Checked against the operands' types.
     planning: Planning
-    eager: bool = dataclasses.field(default_factory=lambda: get_opaque_trace_state() == _UNTRACED)
 
     @classmethod
     def parse(
@@ -165,7 +160,6 @@ def pass_problem(
         groups,
         dtypes.precision_for(compute.precision, given, dtypes.accumulator(operand_dtype, dtype)),
         **vars(compute.planning),
-        eager=compute.eager,
     )
     check_algorithm(problem)
     return problem

@@ -166,7 +166,6 @@ def explain(
     x, kernel = type_of("x", x), type_of("kernel", kernel)
     window: tuple[Any, ...] = (stride, padding, dilation, padding_mode)
     compute = Compute.parse(groups, precision, preferred_element_type, algorithm, workspace, exact)
-    compute = dataclasses.replace(compute, eager=False)
     if segment_ids is not None:
         if transposed or padding_mode != "zeros":
             raise ValueError("segment_ids take neither transposed=True nor a padding_mode.")

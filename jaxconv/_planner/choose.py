@@ -1,13 +1,13 @@
 """Which plan computes a problem: the named lowering's, a rule's, the cheapest or the fastest."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 
 from jaxconv._arrays.schedule import Schedule
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._planner import accelerator_rules, autotune, cpu_rules, onednn_guard
+from jaxconv._planner import accelerator_rules, autotune, cpu_rules, onednn_guard, prices
 from jaxconv._planner.arrange import arrange, fits, on_one_shard, simplified
 from jaxconv._planner.plan import Plan
 from jaxconv._spec.problem import PASSES, Problem, Task
@@ -52,12 +52,9 @@ def _untimed(p: Problem, batch: Shape, target: Target) -> Plan:
     return chosen.replace(reason=f"{p.algorithm!r} lacks this pass; {chosen.reason}")
 
 
-def candidates(
-    p: Problem, batch: Shape, target: Target, names: Iterable[str] = LOWERINGS
-) -> Iterator[Plan]:
+def candidates(p: Problem, batch: Shape, target: Target) -> Iterator[Plan]:
     """The plan of each lowering that holds itself worth trying for a pass."""
-    for name in names:
-        lowering = LOWERINGS[name]
+    for name, lowering in LOWERINGS.items():
         if p.op in PASSES and (each := _allowed(name, lowering.worth_trying, p, batch, target)):
             yield each.replace(reason=lowering.reason)
 
@@ -90,14 +87,6 @@ def _xla_would_gather(p: Problem, batch: Shape, target: Target) -> bool:
 
 
 def _automatic(p: Problem, batch: Shape, target: Target) -> Plan:
-    """The best plan without oneDNN, unless one with it has a lower estimate."""
-    plain = _without_onednn(p, batch, target)
-    names = [name for name, lowering in LOWERINGS.items() if lowering.onednn_call]
-    rivals = list(filter(fits, candidates(p, batch, target, names))) if target.is_cpu else []
-    return min([plain, *rivals], key=cpu_rules.estimate_beside_onednn) if rivals else plain
-
-
-def _without_onednn(p: Problem, batch: Shape, target: Target) -> Plan:
     """The plan of the first rule that holds, or else the one with the lowest estimate."""
     ruled = []
     for rule in _RULES.get(target.platform, accelerator_rules.TPU):
@@ -105,8 +94,7 @@ def _without_onednn(p: Problem, batch: Shape, target: Target) -> Plan:
             ruled.append(each.replace(reason=rule.reason))
             if fits(each):
                 return ruled[-1]
-    names = [name for name, lowering in LOWERINGS.items() if not lowering.onednn_call]
-    estimates = {each: cpu_rules.estimate(each) for each in candidates(p, batch, target, names)}
+    estimates = {each: prices.estimate(each) for each in candidates(p, batch, target)}
     ranked = sorted(estimates, key=estimates.__getitem__)
     leanest = min(ruled + ranked, key=lambda each: each.copies)
     chosen = next(filter(fits, ranked), leanest)

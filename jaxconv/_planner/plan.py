@@ -14,7 +14,6 @@ from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner.rewrites import Rewrite
 from jaxconv._spec import dtypes
-from jaxconv._spec.kernel_form import USUAL
 from jaxconv._spec.problem import PASSES, ROLES, Op, Task
 from jaxconv._spec.sizes import MIB, Shape
 
@@ -69,6 +68,19 @@ class Plan:
             total |= {name: total.get(name, 0) + count for name, count in rewrite.counts.items()}
         return {"pass": 1, **total}
 
+    @property
+    def parts(self) -> Counts:
+        """What the program holds, however often it runs. These take the time to build."""
+        loops = [self.schedule.blocks.count, *(rewrite.repeats for rewrite in self.rewrites)]
+        return {
+            "pass": 1,
+            self.lowering: 1,
+            f"{self.lowering}_term": self.schedule.terms,
+            "loop": sum(n > 1 for n in loops),
+            "rewrite": len(self.rewrites),
+            "second_pass": any(rewrite.name == "mirrored if finite" for rewrite in self.rewrites),
+        }
+
     def run(self, *operands: Array) -> Array:
         """Computes the task on operands with one batch axis."""
         p = self.task
@@ -77,16 +89,12 @@ class Plan:
         factors, changes = p.split_operands(operands)
         if not dtypes.are_bytes(*(a.dtype for a in factors)):
             factors = [a.astype(p.operand_dtype) for a in factors]
-        if not self._is_one_step:
-            return self._run_from(0, *factors, *changes)
-        # XLA would copy a transposed result twice, to get it out of the conditional.
-        outside = int(p.op is Op.KERNEL_GRAD and p.kernel_form != USUAL)
-        run = functools.partial(materialize, functools.partial(self._run_from, outside), p.target)
-        return self.rewrites[0].run(run, *factors, *changes) if outside else run(*factors, *changes)
+        run, arrays = functools.partial(self._run_from, 0), (*factors, *changes)
+        return materialize(run, p.target, *arrays) if self._is_one_step else run(*arrays)
 
     @property
     def _is_one_step(self) -> bool:
-        """Whether to keep the pass in one piece, inside a conditional.
+        """Whether to keep the pass in one piece.
 
         On a CPU, XLA starts each operation as early as it can. A network would then hold every
         layer's zeroed result, reversed kernel and columns from the forward pass on.
@@ -95,8 +103,9 @@ class Plan:
         if p.op not in PASSES or not p.target.runs_in_turn:
             return False
         if any(rewrite.name in ("batch slices", "image slices") for rewrite in self.rewrites):
-            return False  # Memory is short, and a conditional's operands must be stored whole.
-        has_parts = p.op is not Op.FORWARD or self.schedule.workspace + self.copies > 0
+            return False  # Memory is short, and the operands of a call must be stored whole.
+        windowed = p.op is not Op.FORWARD and p.geometry.taps > 1
+        has_parts = windowed or self.schedule.blocks.count > 1 or bool(self.rewrites)
         return has_parts and max(map(p.nbytes, ROLES[p.op])) >= MIB // 2
 
     def _run_from(self, depth: int, *operands: Array) -> Array:

@@ -12,7 +12,6 @@ from jaxconv._planner.rewrites import Compute, Rewrite
 from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.problem import ROLES, Task
-from jaxconv._spec.sizes import MIB
 
 
 def _cut(p: Task, axis: int) -> Cut:
@@ -46,12 +45,7 @@ def _slices(p: Task, axis: int, size: int) -> Rewrite:
         name, inner = "channel", inner.replace(channels=n)
     copied = [*(role for role, cuts in zip(ROLES[p.op][:-1], cut.operands) if cuts), p.result_role]
     # Only slices of channels cost enough to change a choice.
-    sizes = [(cut.count * inner.elements(r), inner.shape(r, ())[-1]) for r in copied if axis < 0]
-    counts: Counts = {
-        "sliced_element": sum(elements for elements, _ in sizes),
-        # Each slice reads its rows afresh from an array that is larger than a core's cache.
-        "sliced_uncached_row": sum(n // row for n, row in sizes if 4 * n > MIB),
-    }
+    counts: Counts = {"sliced_element": (axis < 0) * cut.count * sum(map(inner.elements, copied))}
 
     def run(compute: Compute, *operands: Array) -> Array:
         return cut.around(lambda *a: [compute(*a)], p.target)(*operands)[0]

@@ -52,7 +52,6 @@ class Problem:
     algorithm: str = "auto"
     workspace: int | None = None
     exact: bool = True
-    eager: bool = False  # Whether it is called outside any transformation, and compiled alone.
     kernel_form: KernelForm = USUAL
     # Whether time, the first spatial axis, holds packed sequences. A last operand, "changes", then
     # marks the steps at which a segment starts. It is boolean, and has no gradient.

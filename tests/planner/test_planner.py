@@ -1,14 +1,12 @@
 """What "auto" and "autotune" pick, what `explain` reports, and what those picks compute."""
 
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from jaxconv import conv, explain
-from jaxconv._planner.plan import Plan
 from jaxconv.compat import lax as compat_lax
 from tests.helpers import has_onednn, has_xla_convolution, on_cpu, random, shaped
 
@@ -37,7 +35,7 @@ def test_awkward_lengths_get_full_blocks(positions):
     ],
 )
 @on_cpu
-def test_auto_picks(kernel, options, lowering):
+def test_auto_picks(without_onednn, kernel, options, lowering):
     x, kernel = shaped(2, 12, 12, 16), shaped(*kernel)
     plan = explain(x, kernel, **options)
     assert {step.lowering for step in plan.steps} == {lowering}
@@ -164,24 +162,10 @@ def test_xla_gets_an_unread_tail_without_a_copy():
     assert "stablehlo.slice" not in f.lower(shaped(4, 68, 9), shaped(54, 9, 2)).as_text()
 
 
-@pytest.mark.parametrize("batch", [1, 4])
-def test_a_lone_window_is_a_matrix_times_a_vector(batch):
-    x, kernel = shaped(batch, 12, 200), shaped(12, 200, 300)
-    reason = explain(x, kernel, stride=6, platform="cpu").steps[0].reason
-    assert ("a matrix times a vector" in reason) == (batch == 1)
-
-
 @on_cpu
 @pytest.mark.parametrize("f", [conv, compat_lax.conv_general_dilated])
-def test_only_a_brief_eager_call_is_left_to_xla(rng, f):
-    def lowering(wrap, size):
-        x, kernel = random(rng, (1, size, size + 1, 1)), random(rng, (14, 15, 1, 1))
-        extra = () if f is conv else ((1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC"))
-        with mock.patch.object(Plan, "run", autospec=True, side_effect=Plan.run) as run:
-            wrap(lambda: f(x, kernel, *extra))()
-        return run.call_args.args[0].lowering
-
+def test_an_eager_call_gets_the_plan_that_explain_shows(rng, ran, f):
+    x, kernel = random(rng, (1, 300, 310, 1)), random(rng, (14, 15, 1, 1))
     jax.clear_caches()
-    assert lowering(lambda call: call, 64) == "xla"
-    assert "xla" not in (lowering(jax.jit, 64), lowering(lambda call: call, 512))
-    assert "xla" not in str(explain(shaped(1, 64, 65, 1), shaped(14, 15, 1, 1))).splitlines()[1]
+    f(x, kernel, *(() if f is conv else ((1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC"))))
+    assert [plan.lowering for plan in ran] == [explain(x, kernel).steps[0].lowering] != ["xla"]

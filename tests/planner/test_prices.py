@@ -1,11 +1,13 @@
 """The table of prices, the tool that writes it, and the steps that add a lowering."""
 
+import copy
 import dataclasses
 import functools
 import json
 import math
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from benchmarks.prices import __main__ as tool
@@ -14,29 +16,51 @@ from jaxconv import conv, explain
 from jaxconv._arrays.schedule import Schedule
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._planner import autotune, choose, cpu_rules
-from jaxconv._spec.problem import PASSES, Op
+from jaxconv._planner import choose, prices
+from jaxconv._spec.problem import Op
 from tests import reference
-from tests.helpers import assert_close, on_cpu, random, with_gradients
+from tests.helpers import assert_close, on_cpu, random, shaped, with_gradients
 
 
 @pytest.fixture
-def prices(monkeypatch):
+def table(monkeypatch):
     """A copy of the table, which a test may change."""
-    monkeypatch.setattr(cpu_rules, "PRICES", dict(cpu_rules.PRICES))
-    return cpu_rules.PRICES
+    monkeypatch.setattr(prices, "TABLE", copy.deepcopy(prices.TABLE))
+    return prices.TABLE
 
 
-def test_every_count_has_a_price_and_every_price_a_count():
-    plans = [
-        p
-        for n in range(0, 560, 5)
-        for op in PASSES
-        for p in choose.candidates(*tool.problem(n, op))
-    ]
+@pytest.fixture(scope="module")
+def records():
+    return tool.timed(0, tool.TIMINGS)
+
+
+@pytest.fixture(scope="module")
+def plans(records):
+    return [plan for race in tool.races(records).values() for plan, _ in race]
+
+
+def test_every_count_has_a_price_and_every_price_a_count(plans):
     assert {plan.lowering for plan in plans} == LOWERINGS.keys()
-    assert {name for plan in plans for name in plan.counts} == cpu_rules.PRICES.keys()
-    assert all(0 < cpu_rules.estimate(plan) < math.inf for plan in plans)
+    for kind in ("counts", "parts"):
+        counted = {name for plan in plans for name, n in getattr(plan, kind).items() if n}
+        assert counted == prices.TABLE[kind].keys()
+    assert all(0 < prices.estimate(plan) < math.inf for plan in plans)
+
+
+def test_the_table_follows_from_the_stored_timings(records, plans, table):
+    """It compares estimates, since counts that nearly coincide may share a price in any way."""
+    stored = list(map(prices.estimate, plans))
+    table.update(tool.table(records))
+    np.testing.assert_allclose(list(map(prices.estimate, plans)), stored, rtol=0.02)
+
+
+def test_a_plan_that_builds_slowly_must_repay_it(monkeypatch):
+    def lowering(calls):
+        monkeypatch.setattr(prices, "CALLS", calls)
+        x, kernel = shaped(1, 64, 65, 1), shaped(14, 15, 1, 1)
+        return explain(x, kernel, platform="cpu").steps[0].lowering
+
+    assert lowering(1) == "xla" != lowering(10**6)
 
 
 def test_counts_grow_with_the_repeats_of_a_rewrite():
@@ -57,26 +81,41 @@ def test_the_layers_include_the_awkward_kinds():
 
 @pytest.mark.sweep
 @on_cpu
-def test_the_tool_finds_the_prices_of_a_made_up_machine(prices, monkeypatch, tmp_path, capsys):
-    truth = {name: price * (1, 5, 0.2)[len(name) % 3] for name, price in prices.items()}
+def test_the_tool_finds_the_prices_of_a_made_up_machine(table, monkeypatch, tmp_path, capsys):
+    truth = {
+        kind: {name: price * (1, 5, 0.2)[len(name) % 3] for name, price in table[kind].items()}
+        for kind in ("counts", "parts")
+    }
+
+    def total(plan, kind):
+        return sum(n * truth[kind][name] for name, n in getattr(plan, kind).items() if n)
 
     def measure(plans):
-        return {p.lowering: 1e-9 * sum(n * truth[k] for k, n in p.counts.items()) for p in plans}
+        return {p.lowering: [total(p, "counts") / 1e3, total(p, "parts") / 1e6] for p in plans}
 
-    monkeypatch.setattr(autotune, "measure", measure)
+    monkeypatch.setattr(tool, "measure", measure)
     monkeypatch.setattr("jax.clear_caches", lambda: None)
-    monkeypatch.setattr(cpu_rules, "MARGINS", {})
     options = [f"--timings={tmp_path / 'timings'}", f"--output={tmp_path / 'table'}", "--layers=90"]
     tool.main(options)
     row = next(line for line in capsys.readouterr().out.splitlines() if "default" in line)
     assert float(row.split("|")[3]) < 1.03
-    table = json.loads((tmp_path / "table").read_text())["nanoseconds"]
-    assert table["gemm_product"] == pytest.approx(truth["gemm_product"], rel=0.1)
-    assert len(tool.timed(range(91), tmp_path / "timings")) == 91  # Only one more is timed.
+    found = json.loads((tmp_path / "table").read_text())
+    for kind, name in [("counts", "gemm_product"), ("parts", "loop")]:
+        assert found[kind][name] == pytest.approx(truth[kind][name], rel=0.1)
+    assert len(tool.timed(91, tmp_path / "timings")) == 91  # Only one more is timed.
+
+
+@pytest.mark.sweep
+@on_cpu
+def test_the_tool_times_every_candidate(tmp_path):
+    [(_, _, *passes)] = tool.timed(1, tmp_path / "timings")
+    for timings in passes:
+        assert "im2col" in timings and len(timings) > 1
+        assert all(call > 0 and build > 0 for call, build in timings.values())
 
 
 @on_cpu
-def test_a_new_lowering_needs_only_its_entry_and_its_prices(rng, prices, monkeypatch):
+def test_a_new_lowering_needs_only_its_entry_and_its_prices(rng, table, monkeypatch):
     def forward(x, kernel, p, blocks):
         return jnp.einsum("n...c,co->n...o", x, kernel.reshape(p.channels, -1))
 
@@ -92,7 +131,7 @@ def test_a_new_lowering_needs_only_its_entry_and_its_prices(rng, prices, monkeyp
     x, kernel, dy = (random(rng, shape) for shape in [(2, 13, 5), (1, 5, 7), (2, 13, 7)])
     assert explain(x, kernel).steps[0].lowering != "toy"
     assert "toy" in explain(x, kernel, algorithm="autotune").steps[0].seconds
-    prices["toy_product"] = 1e-6
+    table["counts"]["toy_product"] = table["parts"]["toy"] = 1e-6
     assert explain(x, kernel).steps[0].reason == "it is a toy"
     assert explain(x, kernel, algorithm="toy").steps[1].rewrites == ("mirrored",)
     step = with_gradients(functools.partial(conv, algorithm="toy"))

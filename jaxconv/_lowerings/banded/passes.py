@@ -150,9 +150,9 @@ def _schedule(p: Task) -> Schedule:
 def _counts(p: Task, schedule: Schedule) -> Counts:
     wide = Runs(p).wide
     return gemm_counts(wide, schedule) | {
-        "gather_row": wide.windows * math.prod(wide.geometry.kernel[:-1]),
-        "padded_element": wide.known_batch * wide.geometry.reach * wide.channels,
-        "mirrored_weight": wide.elements("kernel"),
+        "banded_column_element": wide.elements("columns"),
+        "banded_padded_element": wide.known_batch * wide.geometry.reach * wide.channels,
+        "banded_weight": wide.elements("kernel"),
     }
 
 

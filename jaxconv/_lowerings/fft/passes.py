@@ -149,7 +149,6 @@ def _counts(p: Task, schedule: Schedule) -> Counts:
         "fft_axis_point": f.points * frames * (p.channels + p.features) * (p.geometry.rank - 1),
         "fft_filter_point": f.points * filters,
         "fft_product": f.points * frames * filters,
-        "fft_call": 1,
     }
 
 

@@ -113,12 +113,8 @@ def counts(p: Task, _: Schedule) -> Counts:
         # At the ends of a row it takes windows one by one, and so reuses no weight.
         f"onednn_{name}_cut_product": products * _cut_share(g.axes[-1]),
         "onednn_aliased_product": products * aliased,
-        "onednn_read": reads * (p.channels if name == "dense" else 0),
-        "onednn_tap": reads * (0 if is_depthwise(p) else features // LANES),
-        "onednn_row": p.windows // g.out[-1] * g.taps * (1 if is_depthwise(p) else p.groups),
         "onednn_input": p.elements("x"),
         "onednn_output": p.elements("y"),
-        "onednn_ragged_output": p.elements("y") * (features > p.features),
         "onednn_weight": g.taps * p.group_channels * features,
         "padded_element": p.known_batch * _copied_pixels(p, False) * p.channels,
     }

@@ -128,7 +128,7 @@ def _moves(p: Task) -> int:
 def schedule(p: Task) -> Schedule:
     covered = p.known_batch * math.prod(_covered(p)) * p.channels * p.dtype.itemsize
     held = sum(forward.schedule(call).copies for call in calls(p))
-    return Schedule.at_once(p, held + p.nbytes("kernel") + _moves(p) * covered)
+    return Schedule.at_once(p, held + p.nbytes("kernel") + _moves(p) * covered, parts(p))
 
 
 def counts(p: Task, schedule: Schedule) -> Counts:

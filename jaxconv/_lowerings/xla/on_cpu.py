@@ -12,7 +12,7 @@ def has_fast_form(p: Task) -> bool:
     """Whether XLA calls a library, keeps the memory bound, and leaves a sharded batch sharded."""
     g = p.geometry
     gathers_batch = min(p.target.devices, p.groups, max(p.group_channels, p.group_features)) > 1
-    one_gemm = g.taps == p.groups == 1 and g.unit_stride  # As in "reshape", or else slower.
+    one_gemm = g.taps == p.groups == 1  # As in "reshape", or else slower.
     if g.rank > 3 or gathers_batch or one_gemm or p.target.lanes > 1:
         return False
     usual = p.groups == 1 and g.rank < 3 and p.accumulator == dtypes.FLOAT32

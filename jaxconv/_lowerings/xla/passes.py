@@ -200,7 +200,7 @@ LOWERING = Lowering(
     {Op.FORWARD: forward, Op.INPUT_GRAD: input_grad, Op.KERNEL_GRAD: kernel_grad},
     _schedule,
     on_cpu.counts,
-    "nothing else should be clearly faster",
+    "nothing else should repay its building",
     _worth_trying,
     available=_available,
     partitioned_by_xla=True,
