@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxconv._arrays.workarounds import BARRIERS_HOLD, as_bits, from_bits
+from jaxconv._arrays.workarounds import as_bits, from_bits, unfused
 from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
 
@@ -102,8 +102,7 @@ def repeat(count: int, step: Callable[[Array, Any], Any], initial: Any) -> Any:
 
 def in_runs(count: int, run: Callable[[Any, Any], Any], initial: Any, unroll: int) -> Any:
     """`run(indices, carry)` over the indices below `count`: at once, or past `unroll` in a loop."""
-    chunk = min(unroll, CHUNK)
-    head = count if count <= unroll else (count - 1) % chunk + 1
+    head, chunk = _runs(count, unroll)
 
     def step(i: Array, carry: Any) -> Any:
         first = head + chunk * i
@@ -116,8 +115,13 @@ def in_runs(count: int, run: Callable[[Any, Any], Any], initial: Any, unroll: in
 
 def unrolled(count: int, unroll: int = UNROLL) -> int:
     """How many indices `in_runs` spells out."""
+    return min(count, sum(_runs(count, unroll)))
+
+
+def _runs(count: int, unroll: int) -> tuple[int, int]:
+    """The lengths of the first run, and of each later one."""
     chunk = min(unroll, CHUNK)
-    return count if count <= unroll else (count - 1) % chunk + 1 + chunk
+    return count if count <= unroll else (count - 1) % chunk + 1, chunk
 
 
 def sum_terms(
@@ -140,9 +144,8 @@ def materialize(compute: Callable[..., Array], target: Target, *operands: Array)
     """
     if not target.is_cpu:
         return compute(*operands)
-    if target.devices > 1 and BARRIERS_HOLD:  # XLA may all-gather a split image for a call.
-        return lax.optimization_barrier(compute(*operands))
-    return _across(in_one_piece, [compute], target, operands)
+    # XLA may all-gather a split image for a call.
+    return _across(in_one_piece if target.devices == 1 else unfused, [compute], target, operands)
 
 
 def in_one_piece(compute: Callable[..., Array], *operands: Array) -> Array:

@@ -1,5 +1,6 @@
 """Ways round faults that JAX has before version 0.12. No other file asks for JAX's version."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,6 @@ from jaxconv._spec import dtypes
 from jaxconv._spec.target import Target
 
 _OLD_JAX = jax.__version_info__ < (0, 12)
-BARRIERS_HOLD = not _OLD_JAX  # An old JAX drops an optimisation barrier before it fuses.
 
 
 def as_bits(a: Array) -> Array:
@@ -49,6 +49,15 @@ def apart_from_convolution(image: Array, other: Array, target: Target) -> tuple[
     if target.is_cpu:
         return lax.optimization_barrier(image), lax.optimization_barrier(other)
     return lax.optimization_barrier(image) if _OLD_JAX else image, other
+
+
+def unfused(compute: Callable[..., Array], *operands: Array) -> Array:
+    """`compute(*operands)`, stored. An old JAX fuses across a barrier, but not across a branch."""
+    if not _OLD_JAX:
+        return lax.optimization_barrier(compute(*operands))
+    traced, always = jax.jit(compute), lax.optimization_barrier(True)
+    like = traced.eval_shape(*operands)
+    return lax.cond(always, traced, lambda *_: jnp.zeros_like(like), *operands)
 
 
 def pad(a: Array, fill: Any, amounts: Any) -> Array:

@@ -135,3 +135,15 @@ def test_a_nan_in_a_split_image_stays_in_its_group(rng):
         split = jax.device_put((x, dy), jax.P(None, "rows"))
         grad = jaxconv.conv_kernel_grad(*split, (3, 2), padding="SAME", groups=2)
     assert np.isnan(grad).any((0, 1, 2)).tolist() == [True] + [False] * 5
+
+
+@pytest.mark.by_version
+def test_a_pool_of_a_large_image_keeps_the_rows_of_an_automatic_mesh(rng):
+    f = functools.partial(jaxconv.max_pool, kernel_size=(3, 2), stride=1, padding="SAME")
+    x, step = random(rng, (4, 256, 200, 8)), jax.jit(jax.grad(lambda x: (f(x) ** 2).sum()))
+    expected = step(x)
+    with jax.set_mesh(cpu_mesh({"a": 4}, AxisType.Auto)):
+        split = jax.device_put(x, jax.P(None, "a"))
+        program = step.lower(split).compile()
+        assert_close(program(split), expected)
+    assert " all-gather" not in program.as_text()
