@@ -128,6 +128,16 @@ def test_memory_is_bounded_backward_too():
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * 4 * x.size + 64e6
 
 
+@on_cpu
+@pytest.mark.by_version
+def test_the_step_of_a_usual_layer_pays_no_page_faults():
+    """glibc maps a buffer of 32 MiB or more afresh on each call."""
+    step = with_gradients(functools.partial(deform_conv, padding=1))
+    x, kernel, offsets = shaped(4, 56, 56, 64), shaped(3, 3, 64, 64), shaped(4, 56, 56, 18)
+    program = step.lower(x, kernel, offsets, shaped(4, 56, 56, 9), x).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**25
+
+
 def test_errors(rng):
     (x, kernel, offsets, mask), f = problem(rng, 2)
     with pytest.raises(ValueError, match=r"offsets must be real and of shape \(2, 5, 4, 12\)"):

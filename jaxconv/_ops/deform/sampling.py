@@ -103,15 +103,16 @@ def _gradients(dy: Array, p: Task, first: Index, x: Array, kernel: Array, *shift
     shape = (p.geometry.taps * p.group_channels, p.groups, p.group_features)
     dkernel = jnp.zeros(shape, p.accumulator).swapaxes(0, 1)
     dshifts = (jnp.zeros_like(a, dtypes.widened(dtypes.floating(a.dtype))) for a in shifts)
-    dx, dkernel, *rest = _blocks(p, shifts[0]).fold(step, (dx, dkernel, *dshifts))
+    # A step holds two more arrays like the columns for each corner, so its blocks are smaller.
+    dx, dkernel, *rest = _blocks(p, shifts[0], 2).fold(step, (dx, dkernel, *dshifts))
     return [dx, dkernel.swapaxes(0, 1), *rest]
 
 
-def _blocks(p: Task, offsets: Array) -> Blocks:
+def _blocks(p: Task, offsets: Array, divisor: int = 1) -> Blocks:
     """A position holds its columns, and an index and a weight for each corner of each sample."""
     g, size = p.geometry, p.accumulator.itemsize
     columns = g.taps * max(p.channels * size, offsets.shape[-3] * 2**g.rank * 8)
-    cap = workspace(p, math.prod(p.shape("kernel", ())))
+    cap = workspace(p, math.prod(p.shape("kernel", ()))) // divisor
     return fit(p, offsets.shape[1:-3], max(columns, p.features * size), cap).blocks
 
 
