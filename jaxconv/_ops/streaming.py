@@ -183,6 +183,7 @@ def _packed(
     changes = pad_zeros(changes, [(x.shape[time] - ids.shape[time], 0)], time)
     lags = kept.shape[time] - 1 - positions(kept.shape[: time + 1], time)
     recent = lags <= steps_since_change(changes)[..., -1:]
+    # `gather.kept` would refuse a mask that is sharded otherwise than the state.
     recent = jnp.expand_dims(recent, range(recent.ndim, kept.ndim))
     kept = jnp.where(recent, kept, jnp.zeros_like(kept))
     y = autodiff.apply(
