@@ -24,6 +24,9 @@ def filters(rank):
     rng = np.random.default_rng(0)
     side = 3 if rank == 3 else 5
     weights, line = rng.random((side,) * rank) / side**rank, rng.random(9) / 9
+    radius = 3 if rank == 3 else 7
+    ball = ((np.indices((2 * radius + 1,) * rank) - radius) ** 2).sum(0) <= radius**2
+    heights = rng.integers(0, 9, (side,) * rank)
     return {
         "correlate": lambda m, x: m.correlate(x, weights),
         "convolve": lambda m, x: m.convolve(x, weights, mode="constant"),
@@ -37,7 +40,39 @@ def filters(rank):
         "maximum_filter": lambda m, x: m.maximum_filter(x, 9),
         "minimum_filter": lambda m, x: m.minimum_filter(x, 31),
         "median_filter": lambda m, x: m.median_filter(x, side),
+        "rank_filter": lambda m, x: m.rank_filter(x, 2, side),
+        "percentile_filter": lambda m, x: m.percentile_filter(x, 30, side),
+        "uniform_filter1d": lambda m, x: m.uniform_filter1d(x, 9),
+        "maximum_filter1d": lambda m, x: m.maximum_filter1d(x, 9),
+        "minimum_filter1d": lambda m, x: m.minimum_filter1d(x, 31, 0),
+        "prewitt": lambda m, x: m.prewitt(x),
+        "gaussian_laplace": lambda m, x: m.gaussian_laplace(x, 2),
+        "gaussian_gradient_magnitude": lambda m, x: m.gaussian_gradient_magnitude(x, 2),
+        "grey_erosion": lambda m, x: m.grey_erosion(x, footprint=ball),
+        "grey_dilation": lambda m, x: m.grey_dilation(x, structure=heights),
+        "grey_opening": lambda m, x: m.grey_opening(x, 5),
+        "grey_closing": lambda m, x: m.grey_closing(x, footprint=ball),
+        "morphological_gradient": lambda m, x: m.morphological_gradient(x, 3),
+        "white_tophat": lambda m, x: m.white_tophat(x, 15),
+        "black_tophat": lambda m, x: m.black_tophat(x, footprint=ball),
+        "binary_erosion": lambda m, x: m.binary_erosion(x),
+        "binary_dilation": lambda m, x: m.binary_dilation(x, ball),
+        "binary_opening": lambda m, x: m.binary_opening(x, iterations=3),
+        "binary_closing": lambda m, x: m.binary_closing(x, np.ones((3,) * rank)),
+        "binary_propagation": lambda m, x: m.binary_propagation(x & seeds(x.shape), mask=x),
+        "binary_fill_holes": lambda m, x: m.binary_fill_holes(x),
     }
+
+
+@functools.cache
+def seeds(shape):
+    return array(shape) < 0.1
+
+
+def blobs(shape):
+    """A mask as a threshold leaves it: winding regions, about 25 pixels across."""
+    smooth = scipy.ndimage.gaussian_filter(array(shape), 8)
+    return smooth > np.median(smooth)
 
 
 def resamplers(up, down):
@@ -61,6 +96,7 @@ def compiled(f, x):
 
 
 def speedup(name, call, module, x, rounds):
+    x = blobs(x.shape) if name.startswith("binary") else x
     ours, *_ = compiled(functools.partial(call, getattr(compat, module)), x)
     calls = {"SciPy": functools.partial(call, getattr(scipy, module), x), "jaxconv": ours}
     assert isinstance(ours(), jax.Array)  # Given only NumPy arrays, `compat` would call SciPy.

@@ -69,12 +69,16 @@ class Filter:
         return g.reach * (88 if self.in_float64 else max(size, 4 * self.images))
 
 
+def without_batch(g: Geometry, *arrays: Array) -> tuple[Any, ...]:
+    """The windows from the first one that is wider than a pixel, and the arrays, whole there."""
+    first = next((i for i, a in enumerate(g.axes) if not a.plain), g.rank - 1)
+    return Geometry(g.axes[first:]), *(gathered(a, range(first, g.rank)) for a in arrays)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(f: Filter, g: Geometry, x: Array, *numbers: Array) -> Array:
-    """The axes before the first window are the batch."""
-    first = next((i for i, a in enumerate(g.axes) if not a.plain), g.rank - 1)
-    g, roles = Geometry(g.axes[first:]), f"x{'-' * len(numbers)}y"
-    operands = gathered(x, range(first, x.ndim)), *numbers
+    g, x = without_batch(g, x)
+    operands, roles = (x, *numbers), f"x{'-' * len(numbers)}y"
     if f.in_float64:
         operands = jax.lax.stop_gradient((operands[0], *(a.astype(np.float64) for a in numbers)))
     cell, held = windowed.Cell(g.size, f.dtype), functools.partial(f.held, x.dtype.itemsize)

@@ -1,38 +1,77 @@
-"""`scipy.ndimage`'s filters, with SciPy's signatures.
+"""`scipy.ndimage`'s filters and morphology, with SciPy's signatures.
 
 A call with no JAX array is SciPy's own, and returns a NumPy array. Any other is computed here. Its
 result has the shape of the input, and its dtype unless `output` names another. Integers are rounded
-as SciPy rounds them. Weights, `cval` and `sigma` may be traced, and have gradients. The other
-options are static.
+as SciPy rounds them. Weights, `cval`, `sigma` and a grey `structure` may be traced, and have
+gradients. A `mask` may be traced too. The other options are static.
 """
 
 import functools
+import operator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxconv._ops.filters.integers import square_root, stored
 from jaxconv._ops.names import Values
-from jaxconv._ops.options import each_axis
+from jaxconv._spec import dtypes
 from jaxconv.compat._ndimage import filters, gaussian
-from jaxconv.compat._ndimage.arguments import by_axis, filtered_axes, like_scipy, numbers
-from jaxconv.compat._variants import variant
+from jaxconv.compat._ndimage.arguments import by_axis, expanded, like_scipy, named
+from jaxconv.compat._ndimage.morphology import (
+    binary_closing,
+    binary_dilation,
+    binary_erosion,
+    binary_fill_holes,
+    binary_opening,
+    binary_propagation,
+    black_tophat,
+    generate_binary_structure,
+    grey_closing,
+    grey_dilation,
+    grey_erosion,
+    grey_opening,
+    morphological_gradient,
+    white_tophat,
+)
 
 __all__ = [
+    "binary_closing",
+    "binary_dilation",
+    "binary_erosion",
+    "binary_fill_holes",
+    "binary_opening",
+    "binary_propagation",
+    "black_tophat",
     "convolve",
     "convolve1d",
     "correlate",
     "correlate1d",
     "gaussian_filter",
     "gaussian_filter1d",
+    "gaussian_gradient_magnitude",
+    "gaussian_laplace",
+    "generate_binary_structure",
+    "grey_closing",
+    "grey_dilation",
+    "grey_erosion",
+    "grey_opening",
     "laplace",
     "maximum_filter",
+    "maximum_filter1d",
     "median_filter",
     "minimum_filter",
+    "minimum_filter1d",
+    "morphological_gradient",
+    "percentile_filter",
+    "prewitt",
+    "rank_filter",
     "sobel",
     "uniform_filter",
+    "uniform_filter1d",
+    "white_tophat",
 ]
 
 
@@ -76,10 +115,10 @@ def _weighed_line(
     return filters.weighed(input, weights, axis, output, mode, cval, origin, flips)
 
 
-correlate = like_scipy(variant(_weighed, False, "scipy.ndimage.correlate"))
-convolve = like_scipy(variant(_weighed, True, "scipy.ndimage.convolve"))
-correlate1d = like_scipy(variant(_weighed_line, False, "scipy.ndimage.correlate1d"))
-convolve1d = like_scipy(variant(_weighed_line, True, "scipy.ndimage.convolve1d"))
+correlate = named("correlate", _weighed, False)
+convolve = named("convolve", _weighed, True)
+correlate1d = named("correlate1d", _weighed_line, False)
+convolve1d = named("convolve1d", _weighed_line, True)
 
 
 @like_scipy
@@ -122,27 +161,58 @@ def gaussian_filter(
     >>> print(f"{peak(1.0):.3f} {jax.grad(peak)(1.0):.3f}")
     0.159 -0.318
     """
-    y: Any = input
-    options = {"sigma": sigma, "order": order, "radius": radius, "mode": mode}
-    for axis, width, derivative, reach, name in by_axis(input, axes, **options):
-        y = gaussian.smoothed(y, width, (derivative, truncate, reach), axis, output, name, cval)
-    return y
+    return gaussian.filtered(input, sigma, order, output, mode, cval, truncate, radius, axes)
 
 
-@like_scipy
-def sobel(
+def _of_gaussian(
+    order: int,
+    /,
+    input: Values,
+    sigma: Any,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: ArrayLike = 0.0,
+    *,
+    axes: Any = None,
+    **kwargs: Any,
+) -> Array:
+    """It also takes the `truncate` and `radius` of `gaussian_filter`."""
+    x, terms = jnp.asarray(input), []
+    if order == 2:  # Only the Laplacian leaves the other axes unsmoothed.
+        widths = dict(expanded(x, axes, sigma=sigma))
+        sigma = [widths.get(axis, 0) for axis in range(x.ndim)]
+    for axis, name in by_axis(x, axes, mode=mode):
+        orders = [order * (i == axis) for i in range(x.ndim)]
+        term = stored(gaussian.filtered(x, sigma, orders, output, name, cval, **kwargs), output)
+        terms.append(term.astype(dtypes.widened(output)))
+    if order == 2 or not terms:
+        return functools.reduce(jnp.add, terms or [x])
+    return square_root(functools.reduce(jnp.add, [a * a for a in terms]))
+
+
+gaussian_laplace = named("gaussian_laplace", _of_gaussian, 2)
+gaussian_gradient_magnitude = named("gaussian_gradient_magnitude", _of_gaussian, 1)
+
+
+def _edges(
+    smoothing: list[int],
+    /,
     input: Values,
     axis: int = -1,
     output: Any = None,
     mode: Any = "reflect",
     cval: ArrayLike = 0.0,
 ) -> Array:
-    """`scipy.ndimage.sobel`: a difference along `axis`, smoothed along every other axis."""
+    """A difference along `axis`, smoothed along every other axis."""
     modes = dict(by_axis(input, None, mode=mode))
     y = filters.weighed(input, [-1, 0, 1], axis, output, modes.pop(axis % len(modes)), cval)
     for other, name in modes.items():
-        y = filters.weighed(y, [1, 2, 1], other, output, name, cval)
+        y = filters.weighed(y, smoothing, other, output, name, cval)
     return y
+
+
+sobel = named("sobel", _edges, [1, 2, 1])
+prewitt = named("prewitt", _edges, [1, 1, 1])
 
 
 @like_scipy
@@ -180,7 +250,7 @@ def uniform_filter(
 
 
 def _extreme(
-    largest: bool,
+    op: Any,
     /,
     input: Values,
     size: Any = None,
@@ -193,11 +263,35 @@ def _extreme(
     axes: Any = None,
 ) -> Array:
     """A NaN always wins, and one pixel gets the gradient."""
-    return filters.extreme(largest, input, size, footprint, cval, output, mode, origin, axes)
+    footprint = filters.chosen(footprint)
+    return filters.extreme(op, input, size, footprint, None, cval, output, mode, origin, axes)
 
 
-maximum_filter = like_scipy(variant(_extreme, True, "scipy.ndimage.maximum_filter"))
-minimum_filter = like_scipy(variant(_extreme, False, "scipy.ndimage.minimum_filter"))
+maximum_filter = named("maximum_filter", _extreme, lax.max)
+minimum_filter = named("minimum_filter", _extreme, lax.min)
+
+
+def _line(
+    op: Any,
+    /,
+    input: Values,
+    size: int,
+    axis: int = -1,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: ArrayLike = 0.0,
+    origin: int = 0,
+) -> Array:
+    """A NaN reaches the windows that cover it, and no others."""
+    options = output, mode, origin, axis
+    if op is None:
+        return filters.over_box(functools.partial(filters.mean, cval), input, size, *options)
+    return filters.extreme(op, input, size, None, None, cval, *options)
+
+
+uniform_filter1d = named("uniform_filter1d", _line, None)
+maximum_filter1d = named("maximum_filter1d", _line, lax.max)
+minimum_filter1d = named("minimum_filter1d", _line, lax.min)
 
 
 @like_scipy
@@ -221,7 +315,43 @@ def median_filter(
 
     A NaN always wins, and one pixel gets the gradient.
     """
-    if footprint is None:
-        footprint = np.ones(each_axis("size", size, len(filtered_axes(axes, input))))
-    chosen = numbers(footprint) != 0
-    return filters.ranked(chosen.sum() // 2, input, chosen, cval, output, mode, origin, axes)
+    return filters.ranked(
+        lambda n: n // 2, input, size, footprint, cval, output, mode, origin, axes
+    )
+
+
+@like_scipy
+def rank_filter(
+    input: Values,
+    rank: int,
+    size: Any = None,
+    footprint: Values | None = None,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: ArrayLike = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.rank_filter`. A NaN always wins, and one pixel gets the gradient."""
+    options = size, footprint, cval, output, mode, origin, axes
+    return filters.ranked(lambda n: operator.index(rank) % n, input, *options)
+
+
+@like_scipy
+def percentile_filter(
+    input: Values,
+    percentile: float,
+    size: Any = None,
+    footprint: Values | None = None,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: ArrayLike = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.percentile_filter`. A NaN always wins, and one pixel gets the gradient."""
+    share = np.asarray(percentile)[()] + 100.0 * bool(percentile < 0)
+    options = size, footprint, cval, output, mode, origin, axes
+    return filters.ranked(lambda n: min(int(n * share / 100), n - 1), input, *options)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -34,14 +35,21 @@ MODES += ["grid-mirror", "grid-constant", "grid-wrap"]
 DTYPES = ["float32", "float32", "float64", "complex64", "bool", "uint8", "uint8", "int8", "uint16"]
 DTYPES += ["int16", "int32", "uint32", "int64", "uint64"]
 RANKS = ["maximum_filter", "minimum_filter", "median_filter"]
+FILTERS = [name for name in ndimage.__all__ if name != "generate_binary_structure"]
+
+
+def picks(name):
+    return re.search("imum|median|rank|percent|grey|morph|hat", name)
 
 
 def draw(name, rng):
     """An input and the options of a call, of which some are invalid."""
     ndim, dtype = pick(rng, [1, 2, 2, 3, 3, 4]), pick(rng, DTYPES)
+    if dtype == "uint64" and re.search("prewitt|sobel|gaussian_(lap|grad)", name):
+        dtype = "int64"  # A second step would sum negative numbers that wrapped round.
     x = random(rng, rng.integers(1 + (ndim < 3), [40, 14, 8, 5][ndim - 1], ndim), dtype)
     if x.dtype.kind in "iu" and x.itemsize > 2:  # Beyond their range, C's conversion is undefined.
-        x >>= 8 * x.itemsize - 20
+        x >>= 8 * x.itemsize - (10 if "magnitude" in name else 20)
     if x.dtype.kind in "iu" and rng.random() < 0.5:  # Flat regions put sums on whole numbers.
         x[rng.random(x.shape) < 0.95] = x.flat[0]
     takes = inspect.signature(getattr(ndimage, name)).parameters
@@ -65,17 +73,34 @@ def draw(name, rng):
         "truncate": pick(rng, [4.0, 1.5]),
         "size": each(lambda: int(rng.integers(1, [2, 9, 7, 5, 4][count]))),
         "mode": each(lambda: pick(rng, MODES)) if rng.random() < 0.4 else pick(rng, MODES),
-        "cval": pick(rng, [0, 1, 2.5, 100] + [-7.25, 300] * (name not in RANKS)),
+        "cval": pick(rng, [0, 1, 2.5, 100] + [-7.25, 300] * (not picks(name))),
         "origin": each(lambda: pick(rng, [0, 0, 0, 0, -1, -1, 1])),
+        "rank": int(rng.integers(-3, 6)),
+        "percentile": pick(rng, [0, 100, 50, 12.5, -30, 80, 101]),
     }
-    if name in RANKS and rng.random() < 0.5:
+    if "footprint" in takes and rng.random() < 0.5:
         options |= {"size": None, "footprint": weights != 0}
+    if name.startswith("binary"):
+        x[rng.random(x.shape) < pick(rng, [0.1, 0.5, 0.9])] = 0
+        options["structure"] = pick(rng, [None, weights, weights > 0, np.ones(shape)])
+        # SciPy does not check these origins, and can crash on one outside the structure.
+        options["origin"] = np.clip(options["origin"], -(shape // 2), (shape - 1) // 2).tolist()
+        options["mask"] = pick(rng, [None, rng.random(x.shape) < 0.7])
+        options["border_value"] = pick(rng, [0, 0, 1, 2])
+        options["iterations"] = pick(rng, [1, 1, 2, 3, 0, -1])
+        options["brute_force"] = True  # SciPy's other way can write outside a small image.
+        if options["iterations"] < 1 or "iterations" not in takes:  # So that SciPy comes to an end.
+            options["origin"], centre = 0, np.zeros(shape)
+            centre[*shape // 2] = 1
+            options["structure"] = pick(rng, [None, (weights > 0) + centre])
+    elif "structure" in takes and rng.random() < 0.5 and weights.any() and count:
+        options |= {"size": None, "structure": 3 * rng.standard_normal(shape)}
     return x, {option: value for option, value in options.items() if option in takes}
 
 
 def by_scipy(name, x, options):
     footprint = options.get("footprint")
-    if name == "median_filter" and x.ndim == np.ndim(footprint) == 1:
+    if name.startswith(("median", "rank", "percentile")) and x.ndim == np.ndim(footprint) == 1:
         # In one dimension SciPy overlooks the holes in a footprint.
         changed = {"footprint": footprint[None], "origin": [0, *np.ravel(options["origin"])]}
         return by_scipy(name, x[None], options | changed | {"axes": None})[0]
@@ -86,8 +111,9 @@ OUTPUTS = [float, np.float32, "float32", "uint8", np.int16, np.dtype("int32"), b
 
 
 @pytest.mark.filterwarnings("ignore:promoting specified output dtype")
-@pytest.mark.sample(14)
-@pytest.mark.parametrize(("name", "seed"), [*itertools.product(ndimage.__all__, range(6))])
+@pytest.mark.filterwarnings("ignore:invalid value encountered in (sqrt|cast)")
+@pytest.mark.sample(24)
+@pytest.mark.parametrize(("name", "seed"), [*itertools.product(FILTERS, range(6))])
 def test_seeded_calls(name, seed):
     rng = np.random.default_rng([seed, *name.encode()])
     for _ in range(4):
@@ -105,11 +131,10 @@ def test_seeded_calls(name, seed):
         with jax.enable_x64(8 in (x.real.itemsize, expected.real.itemsize) or seed == 5):
             assert_ours(actual := ours(x))
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        if expected.dtype.kind in "fc" and name not in RANKS:
+        if expected.dtype.kind in "fc" and (not picks(name) or "structure" in options):
             scale = max(abs(expected).max(), abs(widen(x)).max(), 1)
-            np.testing.assert_allclose(
-                actual, expected, 0, 100 * np.finfo(actual.dtype).eps * scale
-            )
+            sums = x.dtype if "structure" in options and x.dtype == "float32" else actual.dtype
+            np.testing.assert_allclose(actual, expected, 0, 100 * np.finfo(sums).eps * scale)
         else:
             np.testing.assert_array_equal(actual, expected)
 

@@ -78,3 +78,13 @@ def stored(a: Array, dtype: np.dtype) -> Array:
         return a.astype(wide).astype(dtype)
     size = abs(a).astype(f"u{wide.itemsize}")
     return jnp.where(a < 0, -size, size).astype(dtype)
+
+
+def square_root(a: Array) -> Array:
+    """In the type of `a`. An integer's root is cut off, and a float's has no slope at zero."""
+    if dtypes.kind(a.dtype) != dtypes.INTEGER:
+        zero = a == 0
+        return a if a.dtype == bool else jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, a)))
+    a = jnp.maximum(a, 0)
+    near = jnp.round(jnp.sqrt(a.astype(float))).astype(a.dtype)
+    return near - (near > a // jnp.maximum(near, 1)).astype(a.dtype)

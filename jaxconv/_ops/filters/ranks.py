@@ -1,4 +1,4 @@
-"""The smallest, the largest or the middle value of each window. A NaN always wins."""
+"""The value of any rank in each window, such as its median. A NaN always wins."""
 
 import functools
 from collections.abc import Iterator
@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._arrays.loops import Index, entry, materialize, positions, repeat
+from jaxconv._arrays.loops import Index, entry, materialize, positions, read, repeat
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.walk import Taps, walk
-from jaxconv._ops.layout import Layout
-from jaxconv._ops.pool import functions as pools
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import Shape
@@ -25,17 +23,6 @@ _LARGEST_NETWORK = 49  # A network is unrolled, so a larger window takes a loop 
 _LONG_LINE = 170  # From this many taps on one axis, counting by running sums is faster.
 
 
-def extreme(x: Array, fill: Any, g: Geometry, largest: bool) -> Array:
-    """The maximum or the minimum of whole windows, by a pool."""
-    return Filter(_extreme, x.dtype, (largest,))(x, g, fill)
-
-
-def _extreme(images: Array, g: Geometry, _: Target, largest: bool) -> Array:
-    reverse = lax.neg if dtypes.kind(images.dtype) == dtypes.FLOAT else lax.bitwise_not
-    y = pools.maximum(g, Layout(False, g.rank), images if largest else reverse(images))
-    return y if largest else reverse(y)
-
-
 def ranked(x: Array, fill: Any, g: Geometry, taps: tuple[int, ...], rank: int) -> Array:
     """The value that would have index `rank` if what `taps` read were sorted."""
     images = 3 if len(taps) <= _LARGEST_NETWORK else 22  # A loop over bits must stay in cache.
@@ -43,47 +30,64 @@ def ranked(x: Array, fill: Any, g: Geometry, taps: tuple[int, ...], rank: int) -
 
 
 def _rank(images: Array, g: Geometry, target: Target, chosen: Shape, rank: int) -> Array:
-    values = jax.custom_jvp(functools.partial(_values, g, target, chosen, rank))
-    values.defjvps(functools.partial(_tangent, g, target, chosen))
-    return values(images)
+    if len(chosen) <= _LARGEST_NETWORK:
+        return picked(functools.partial(_by_network, rank), images, g, target, chosen)
+
+    def by_bits(images: Array) -> Array:
+        keys = materialize(_in_unsigned_order, target, images)
+        if is_line := g.rank == 1 and len(chosen) == g.taps >= _LONG_LINE:
+            keys = _by_running_sums(rank, keys, g)
+        else:
+            keys = walk(lambda taps: _by_bisection(rank, taps.among(chosen)), g, target, keys)
+        y, nans = _from_unsigned_order(keys, images.dtype), jnp.isnan(images)
+        if dtypes.kind(y.dtype) < dtypes.FLOAT:
+            return y
+        if is_line:
+            return jnp.where(reductions.maximum(nans, g, target), jnp.nan, y)
+        return jnp.where(
+            walk(lambda t: t.among(chosen).reduce(lax.max), g, target, nans), jnp.nan, y
+        )
+
+    return _with_derivative(by_bits, g, target, chosen)(images)
 
 
-def _values(g: Geometry, target: Target, chosen: Shape, rank: int, images: Array) -> Array:
-    count = len(chosen)
+def picked(pick: Any, x: Array, g: Geometry, target: Target, chosen: Shape, *lift: Array) -> Array:
+    """The value that `pick` takes from the `chosen` taps, once each has its `lift` added."""
 
-    def over(a: Array, f: Any) -> Array:
-        return walk(lambda taps: f(taps.among(chosen)), g, target, a)
+    def values(x: Array, *lift: Array) -> Array:
+        return walk(lambda taps: pick(_lifted(taps, *lift).among(chosen)), g, target, x)
 
-    if rank in (0, count - 1):
-        return over(images, lambda taps: taps.reduce(lax.max if rank else lax.min))
-    if count <= _LARGEST_NETWORK:
-        return over(images, functools.partial(_by_network, rank))
-    keys = materialize(_in_unsigned_order, target, images)
-    bisection = functools.partial(_by_bisection, rank)
-    is_line = g.rank == 1 and count == g.taps >= _LONG_LINE
-    keys = _by_running_sums(rank, keys, g) if is_line else over(keys, bisection)
-    y = _from_unsigned_order(keys, images.dtype)
-    if dtypes.kind(y.dtype) < dtypes.FLOAT:
-        return y
-    if is_line:
-        return jnp.where(reductions.maximum(jnp.isnan(images), g, target), jnp.nan, y)
-    return jnp.where(over(jnp.isnan(images), lambda taps: taps.reduce(lax.max)), jnp.nan, y)
+    return _with_derivative(values, g, target, chosen)(x, *lift)
 
 
-def _tangent(
-    g: Geometry, target: Target, chosen: Shape, dx: Array, y: Array, images: Array
-) -> Array:
-    """The derivative is that of the first pixel that holds the chosen value."""
+def _lifted(taps: Taps, lift: Array | None = None) -> Taps:
+    return taps if lift is None else taps.map(lambda pixels, t: pixels + read(lift, [t], (1,))[0])
 
-    def search(taps: Taps, y: Array) -> Array:
-        def step(winner: Array, pixels: Array, i: Index) -> Array:
-            hit = (winner < 0) & ((pixels == y) | (pixels != pixels))
-            return jnp.where(hit, entry(np.array(chosen, np.int32), i), winner)
 
-        return taps.among(chosen).fold(step, jnp.full(y.shape, -1, np.int32), _LARGEST_NETWORK)
+def _with_derivative(values: Any, g: Geometry, target: Target, chosen: Shape) -> Any:
+    """`values(images, *lift)`, whose derivative is that of the first tap that holds the value."""
 
-    images, y = lax.stop_gradient((images, y))
-    return large_windows.at_winners(dx, walk(search, g, target, images, per_window=[y]), g)
+    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        def search(taps: Taps, y: Array) -> Array:
+            def step(winner: Array, pixels: Array, i: Index) -> Array:
+                hit = (winner < 0) & ((pixels == y) | (pixels != pixels))
+                return jnp.where(hit, entry(np.array(chosen, np.int32), i), winner)
+
+            none = jnp.full(y.shape, -1, np.int32)
+            return _lifted(taps, *lift).among(chosen).fold(step, none, _LARGEST_NETWORK)
+
+        y, (images, *lift) = f(*primals), lax.stop_gradient(primals)
+        won = walk(search, g, target, images, per_window=[lax.stop_gradient(y)])
+        dy = large_windows.at_winners(tangents[0], won, g)
+        if lift:  # Transposed, this is a scatter. Its sums round less if they fall on many copies.
+            copies = min(won.size // g.taps + 1, 1024)
+            copy = lax.iota(np.int32, won.size).reshape(won.shape) % copies
+            dy += jnp.broadcast_to(tangents[1], (copies, g.taps))[copy, won]
+        return y, dy
+
+    f = jax.custom_jvp(values)
+    f.defjvp(jvp)
+    return f
 
 
 def _by_network(rank: int, taps: Taps) -> Array:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
 from jaxconv._spec.sizes import Shape, known
 from jaxconv.compat._scipy import drop_in, original
+from jaxconv.compat._variants import variant
 
 Arguments = ParamSpec("Arguments")
 
@@ -39,19 +40,28 @@ def like_scipy(f: Callable[Arguments, Array]) -> Callable[Arguments, Any]:
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Array:
         given = signature.bind(*args, **kwargs).arguments
         x, output = converted("input", given.pop("input")), given.pop("output", None)
-        stand_ins = {name: _stand_in(name, value) for name, value in given.items()}
+        given |= given.pop("kwargs", {})
+        stand_ins = {name: _stand_in(f.__name__, name, value) for name, value in given.items()}
         _check_size(f.__name__, x, stand_ins)
         wanted = x.dtype if output is None else _named_dtype(output)
         if output is not None:
             stand_ins["output"] = np.float32 if dtypes.is_narrow_float(wanted) else output
         empty = np.empty((0,) * x.ndim, dtypes.widened(x.dtype))
-        found = original("ndimage", f.__name__)(empty, **stand_ins).dtype
-        output = found if found.kind == "c" else wanted  # Complex weights make it complex.
-        given["output"] = output = dtypes.canonical(output)
+        found = original("ndimage", f.__name__)(empty, **stand_ins).dtype.type
+        given["output"] = output = dtypes.canonical(
+            wanted if found == dtypes.widened(wanted) else found
+        )
         y = f(x.astype(working(x.dtype)), **given)  # type: ignore[call-arg, arg-type]
         return stored(y, output)
 
     return drop_in("ndimage")(checked)
+
+
+def named(
+    name: str, f: Callable[Concatenate[Any, Arguments], Array], first: Any
+) -> Callable[Arguments, Any]:
+    """`like_scipy` for one of several functions that share the body `f`."""
+    return like_scipy(variant(f, first, f"scipy.ndimage.{name}"))
 
 
 def working(dtype: np.dtype) -> np.dtype:
@@ -75,24 +85,34 @@ def _named_dtype(value: Any) -> np.dtype:
     return np.dtype(dtype.type)
 
 
-def _stand_in(name: str, value: Any) -> Any:
+def _stand_in(function: str, name: str, value: Any) -> Any:
+    if name == "mask":  # It is an image, and is checked against the input later.
+        return None
     if not is_traced(value):
         return jax.device_get(value)
-    if name not in ("weights", "cval", "sigma"):
+    has_heights = name == "structure" and not function.startswith("binary")
+    if not (has_heights or name in ("weights", "cval", "sigma")):
         raise TypeError(f"{name} must be static, but is traced. List it in jit's static_argnames.")
     return jax.tree.map(lambda a: np.ones(np.shape(a), dtypes.widened(jnp.result_type(a))), value)
 
 
-def _check_size(name: str, x: Array, options: dict[str, Any]) -> None:
-    """SciPy would fill the memory with an absurd window before it could refuse it."""
+def _check_size(name: str, x: Array, options: Any) -> None:
+    """Refuses what SciPy itself would not survive, such as a window that fills the memory."""
 
     def entries(option: str, default: float = np.nan) -> np.ndarray:
         return np.array(options.get(option, default), float).ravel()  # None becomes NaN.
 
+    footprint, structure = options.get("footprint"), options.get("structure")
+    both = footprint is not None and structure is not None  # SciPy would read beyond their ends.
+    if both and not (np.shape(footprint) == np.shape(structure) and np.any(footprint)):
+        raise ValueError(
+            f"footprint must hold a true value and have the shape of structure, "
+            f"{np.shape(structure)}, got {np.count_nonzero(footprint)} in {np.shape(footprint)}."
+        )
     radii = entries("radius")
     reach = entries("truncate", 4) * entries("sigma") if np.isnan(radii).any() else []
     sides = np.concatenate([entries("size"), 2 * radii + 1, np.multiply(2, reach) + 1])
-    if name == "median_filter":  # The others take one axis at a time.
+    if name.startswith(("median", "rank", "percentile")):  # The others take one axis at a time.
         axes = x.ndim if options.get("axes") is None else entries("axes").size
         sides = np.resize(entries("size"), axes).prod(keepdims=True)
     if (taps := np.nanmax([0, *sides])) > MOST_TAPS:
@@ -135,16 +155,19 @@ def by_axis(x: Any, axes: Any, **options: Any) -> Any:
     return zip(axes, *(each_axis(name, value, len(axes)) for name, value in options.items()))
 
 
+def expanded(x: Any, axes: Any, **options: Any) -> Any:
+    """`by_axis` where SciPy extends an option to all axes. It ignores an `axes` that names all."""
+    return by_axis(x, axes if len(filtered_axes(axes, x)) < x.ndim else None, **options)
+
+
 def windows(x: Array, axes: Any, kernel: Shape, origin: Any, mode: Any) -> Geometry:
     """Centred windows over every axis of `x`, which are wider than one pixel only along `axes`.
 
     As in SciPy, the kernel's axes are in the order of the array's, whatever the order of `axes`.
-    The origins follow `axes`, unless that names them all.
     """
     axes, result = filtered_axes(axes, x), [Axis(known(n), 1) for n in x.shape]
     sides = dict(zip(sorted(axes), kernel))
-    ordered = sorted(axes) if len(axes) == x.ndim else axes
-    for axis, shift, name in by_axis(x, ordered, origin=origin, mode=mode):
+    for axis, shift, name in expanded(x, axes, origin=origin, mode=mode):
         low, side = sides[axis] // 2 + int(shift), sides[axis]
         result[axis] = Axis(x.shape[axis], side, 1, 1, low, side - 1 - low, _MODES[name])
     return Geometry(tuple(result))

@@ -8,13 +8,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxconv._ops.filters import integers, linear, ranks
+from jaxconv._ops.filters import extremes, integers, linear, ranks
 from jaxconv._ops.filters.integers import stored
+from jaxconv._ops.options import each_axis
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
-from jaxconv.compat._ndimage.arguments import by_axis, fill, is_traced, numbers, windows, working
+from jaxconv.compat._ndimage.arguments import (
+    by_axis,
+    expanded,
+    fill,
+    filtered_axes,
+    is_traced,
+    numbers,
+    windows,
+    working,
+)
 
 
 def weighed(
@@ -58,32 +68,53 @@ def over_box(f: Any, x: Any, size: Any, output: Any, mode: Any, origin: Any, axe
     return x
 
 
-def extreme(largest: bool, x: Any, size: Any, footprint: Any, cval: Any, *options: Any) -> Array:
-    """`options` are `output`, `mode`, `origin` and `axes`."""
+def extreme(op: Any, x: Any, size: Any, footprint: Any, lift: Any, cval: Any, *rest: Any) -> Array:
+    """`lax.max` or `lax.min` over windows. The `rest` is `output`, `mode`, `origin` and `axes`."""
 
-    def fill_in(dtype: np.dtype) -> Any:
+    def fill_in(x: Array, g: Geometry) -> Any:
         """A value that never wins need not fit the type."""
-        if dtypes.kind(dtype) > dtypes.INTEGER or is_traced(cval):
-            return cval
-        value, info = np.asarray(jax.device_get(cval)).item(), jnp.iinfo(dtype)
-        return max(value, info.min) if largest else min(value, info.max)
-
-    if footprint is not None and not (footprint := numbers(footprint) != 0).all():
-        return ranked(largest * (footprint.sum() - 1), x, footprint, fill_in(x.dtype), *options)
+        if dtypes.kind(x.dtype) > dtypes.INTEGER or is_traced(cval):
+            return fill(cval, x, g)
+        value, info = np.asarray(jax.device_get(cval)).item(), jnp.iinfo(x.dtype)
+        return fill(max(value, info.min) if op is lax.max else min(value, info.max), x, g)
 
     def pool(x: Array, g: Geometry, dtype: np.dtype) -> Array:
         x = x.astype(dtypes.promoted(x.dtype, dtype))  # `cval` may fit only one of the two.
-        return stored(ranks.extreme(x, fill(fill_in(x.dtype), x, g), g, largest), dtype)
+        return stored(extremes.of_box(op, x, fill_in(x, g), g), dtype)
 
-    return over_box(pool, x, size if footprint is None else footprint.shape, *options)
+    if lift is None and (footprint is None or footprint.all()):
+        return over_box(pool, x, size if footprint is None else footprint.shape, *rest)
+    g, taps, dtype = _placed(x, footprint, *rest)
+    if lift is None:
+        return stored(extremes.of_taps(op, x, fill_in(x, g), g, taps), dtype)
+    return stored(extremes.lifted(op, x, fill(cval, x, g), g, taps, lift.ravel(), dtype), dtype)
 
 
-def ranked(
-    rank: Any, x: Any, footprint: Any, cval: Any, output: Any, mode: str, origin: Any, axes: Any
-) -> Array:
+def ranked(rank: Any, x: Any, size: Any, footprint: Any, cval: Any, *rest: Any) -> Array:
+    """`rank` goes from the number of taps to an index. The `rest` is as in `extreme`."""
+    output, mode, origin, axes = rest
+    if footprint is None:
+        footprint = np.ones(each_axis("size", size, len(filtered_axes(axes, x))))
+    count = int((footprint := chosen(footprint)).sum())
+    if 0 < (index := rank(count)) < count - 1:
+        g, taps, dtype = _placed(x, footprint, *rest)
+        return stored(ranks.ranked(x, fill(cval, x, g), g, taps, index), dtype)
+    # SciPy calls its minimum or its maximum, with the axes in order.
+    rows = sorted(expanded(x, axes, mode=mode, origin=origin))
+    axes, mode, origin = list(zip(*rows)) or [(), (), ()]
+    op = lax.max if index else lax.min
+    return extreme(op, x, None, footprint, None, cval, output, mode, origin, axes)
+
+
+def chosen(footprint: Any) -> Any:
+    return None if footprint is None else np.asarray(numbers(footprint) != 0)
+
+
+def _placed(x: Any, footprint: Any, output: Any, mode: Any, origin: Any, axes: Any) -> Any:
+    """The windows of a footprint, its taps, and the type to store."""
     _require_real(output)
-    g, taps = windows(x, axes, footprint.shape, origin, mode), np.flatnonzero(footprint).tolist()
-    return stored(ranks.ranked(x, fill(cval, x, g), g, tuple(taps), int(rank)), working(output))
+    taps = tuple(np.flatnonzero(footprint).tolist())
+    return windows(x, axes, footprint.shape, origin, mode), taps, working(output)
 
 
 def _require_real(dtype: np.dtype) -> None:

@@ -1,4 +1,4 @@
-"""The weights of a Gaussian and of its derivatives, for a width that is concrete or traced."""
+"""Filtering by a Gaussian or its derivatives, for a width that is concrete or traced."""
 
 from typing import Any
 
@@ -8,19 +8,33 @@ import numpy as np
 from jax import Array
 
 from jaxconv._ops.filters.integers import stored
-from jaxconv.compat._ndimage.arguments import is_traced, numbers
+from jaxconv.compat._ndimage.arguments import by_axis, is_traced, numbers
 from jaxconv.compat._ndimage.filters import weighed
 
 _NO_WIDTH = 1e-15  # Up to this `sigma`, SciPy leaves an axis alone.
 _SPIKE = 0.02  # Up to this `sigma`, every weight but the centre's is zero, even in float64.
 
 
-def smoothed(x: Any, sigma: Any, bell: Any, *options: Any) -> Array:
-    """One axis of `gaussian_filter`. `bell` goes on to `weights`, and `options` to `weighed`."""
-    if not is_traced(sigma):
-        return weighed(x, weights(sigma, *bell), *options) if numbers(sigma) > _NO_WIDTH else x
-    y = weighed(x, weights(jnp.where(sigma > _NO_WIDTH, sigma, 1), *bell), *options)
-    return jnp.where(sigma > _NO_WIDTH, y, stored(x, y.dtype))
+def filtered(
+    x: Any,
+    sigma: Any,
+    order: Any,
+    output: Any,
+    mode: Any,
+    cval: Any,
+    truncate: float = 4.0,
+    radius: Any = None,
+    axes: Any = None,
+) -> Array:
+    options = {"sigma": sigma, "order": order, "radius": radius, "mode": mode}
+    for axis, width, derivative, reach, name in by_axis(x, axes, **options):
+        bell, rest = (derivative, truncate, reach), (axis, output, name, cval)
+        if is_traced(width):
+            y = weighed(x, weights(jnp.where(width > _NO_WIDTH, width, 1), *bell), *rest)
+            x = jnp.where(width > _NO_WIDTH, y, stored(x, y.dtype))
+        elif numbers(width) > _NO_WIDTH:
+            x = weighed(x, weights(width, *bell), *rest)
+    return x
 
 
 def weights(sigma: Any, order: int, truncate: float, radius: int | None) -> Any:
