@@ -3,12 +3,12 @@
 from jaxconv import compat
 from jaxconv._ops.chunks import PackedState as PackedState
 from jaxconv._ops.conv import conv, conv_kernel_grad, conv_transpose
-from jaxconv._ops.deform.function import deform_conv
 from jaxconv._ops.explain import Explanation as Explanation
 from jaxconv._ops.explain import explain
 from jaxconv._ops.patches import col2im, im2col
 from jaxconv._ops.pool.functions import avg_pool, max_pool
 from jaxconv._ops.quantized import quantized_conv
+from jaxconv._ops.sampling.deform import deform_conv
 from jaxconv._ops.scan import scan_windows
 from jaxconv._ops.sharded import sharded_conv, sharded_conv_transpose
 from jaxconv._ops.streaming import causal_conv_step, causal_conv_transpose_step

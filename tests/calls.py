@@ -5,6 +5,7 @@
 
 import functools
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -152,6 +153,10 @@ for rank, linear in enumerate(["linear", "bilinear", "trilinear"], 1):
     options += [{"recompute_scale_factor": True}]
     common = {"scale_factor": 0.7, "mode": linear}
     add(f"torch.interpolate {rank}d", F.interpolate, [x], *options * (rank == 2), **common)
+WARPS = [*each("mode", "nearest", "bicubic"), *each("padding_mode", "border", "reflection")]
+add("torch.grid_sample", F.grid_sample, [IMAGE, (2, 3, 7, 2)], *WARPS)
+add("torch.grid_sample 3d", F.grid_sample, [(*IMAGE, 3), (2, 3, 2, 4, 3)], align_corners=True)
+add("torch.affine_grid", F.affine_grid, [(2, 2, 3)], size=IMAGE)
 add("torch.unfold", F.unfold, [IMAGE], kernel_size=2)
 add("torch.fold", F.fold, [(2, 8, 20)], output_size=(6, 5), kernel_size=2)
 
@@ -189,11 +194,14 @@ add("signal.resample_poly same", lambda x, h: signal.resample_poly(x, 2, 2, wind
 
 for name in ndimage.__all__:
     takes = inspect.signature(f := getattr(ndimage, name)).parameters
-    common = {"sigma": 1.2, "size": 3, "mode": "constant"}
+    if "binary" in name:
+        continue
+    common = {"sigma": 1.2, "size": 3, "mode": "constant", "rank": 2, "percentile": 30}
     common = {key: value for key, value in common.items() if key in takes}
     options = [{"mode": "wrap"}, {"output": "int16"}, {"order": 2}, {"size": 9}]
     options += [{"size": None, "footprint": np.tri(3, 2)}]
     options = [o for o in options if o.keys() <= takes.keys()]
+    options = options[:1] if re.search("rank|percent|ing|hat|morph", name) else options
     weights = [(3,) if "1d" in name else (2, 3)] * ("weights" in takes)
 
     def call(*arrays, f=f, **options):
@@ -201,3 +209,21 @@ for name in ndimage.__all__:
 
     add(f"ndimage.{name}", call, [(6, 5), *weights, ()], *options, **common)
     add(f"ndimage.{name} bytes", call, [((6, 5), "uint8"), *weights, ((), "uint8")], **common)
+
+
+def with_heights(x, heights):
+    return ndimage.grey_erosion(x, structure=heights)
+
+
+def masked(f, x, mask, **options):
+    return f(x, mask=mask, **options)
+
+
+MASK = ((6, 5), "uint8")
+add("ndimage.grey_erosion heights", with_heights, [(6, 5), (2, 3)])
+add("ndimage.grey_erosion heights bytes", with_heights, [MASK, (2, 3)])
+add("ndimage.binary_fill_holes", ndimage.binary_fill_holes, [MASK])
+add("ndimage.binary_propagation", P(masked, ndimage.binary_propagation), [MASK, MASK])
+for kind in ("erosion", "dilation", "opening", "closing"):
+    f, options = getattr(ndimage, f"binary_{kind}"), each("iterations", 3, 0) * (kind == "erosion")
+    add(f"ndimage.binary_{kind}", P(masked, f), [MASK, MASK], *options)

@@ -33,7 +33,12 @@ def weighted_taps(x, weights, kernel_size=(2,)):
 
 def chooses(name):
     """Whether it picks among values, and so needs an order and is not linear."""
-    return any(part in name for part in ("max_pool", "minimum_filter", "median_filter"))
+    return any(part in name for part in ("max_pool", "minimum", "median", "grey", "tophat"))
+
+
+def is_linear(name):
+    """Whether it is linear in each of its first two operands."""
+    return not chooses(name) and "magnitude" not in name and "grid_sample" not in name
 
 
 X, KERNEL, Y = (2, 6, 3), (2, 3, 4), (2, 5, 4)
@@ -85,12 +90,29 @@ FUNCTIONS = {
         lambda x, scale: ndimage.median_filter(x * scale, (1, 3, 2)),
         [X, (3,)],
     ),
+    "compat.ndimage.grey_dilation": (
+        lambda x, heights: ndimage.grey_dilation(x, structure=heights),
+        [X, (1, 4, 2)],
+    ),
+    "compat.ndimage.white_tophat": (
+        lambda x, scale: ndimage.white_tophat(x * scale, None, np.tri(10), axes=(1, 2)),
+        [(2, 12, 3), (3,)],
+    ),
+    "compat.ndimage.gaussian_gradient_magnitude": (
+        lambda x, scale: ndimage.gaussian_gradient_magnitude(x * scale, 0.6),
+        [X, (3,)],
+    ),
     "scan_windows": (weighted_taps, [X, (2, 3)]),
     "compat.torch": (compat_torch.conv1d, FIRST),
     "compat.image": (lambda x, scale: image.resize(x * scale, (2, 9, 2), "cubic"), [X, (3,)]),
     "compat.torch.interpolate": (
         lambda x, scale: compat_torch.interpolate(x * scale, 5, mode="linear"),
         [X, (3,)],
+    ),
+    "compat.torch.grid_sample": (compat_torch.grid_sample, [(2, 2, 4, 3), (2, 3, 2, 2)]),
+    "compat.torch.affine_grid": (
+        lambda theta, scale: compat_torch.affine_grid(theta * scale, (len(theta), 1, 4, 3)),
+        [(2, 2, 3), (3,)],
     ),
     "compat.torch.adaptive_avg_pool": (
         lambda x, scale: compat_torch.adaptive_avg_pool2d(x * scale, (4, 2)),

@@ -74,6 +74,8 @@ def drop_ins_have_their_parameters(x: Array, kernel: np.ndarray) -> None:
     lax.conv(x, kernel, (1, 1), "SAME", algorithm="autotune")
     image.resize(kernel, (4, 4), "cubic")
     ndimage.correlate([[1, 2]], [[1, 0]], mode="wrap")
+    ndimage.binary_opening(x, iterations=2)
+    F.grid_sample(x, F.affine_grid(x, x.shape), "bicubic", padding_mode="border")
     signal.upfirdn([0.5, 1, 0.5], x, up=2)
 
     F.conv2d(x, kernel, strides=2)  # type: ignore[call-arg]
@@ -82,4 +84,6 @@ def drop_ins_have_their_parameters(x: Array, kernel: np.ndarray) -> None:
     F.unfold(x, 2, algorithm="auto")  # type: ignore[call-arg]
     lax.conv(x, kernel, (1, 1), "SAME", groups=2)  # type: ignore[call-arg]
     ndimage.gaussian_filter(x, 2, axis=0)  # type: ignore[call-arg]
+    ndimage.grey_erosion(x, iterations=2)  # type: ignore[call-arg]
+    F.grid_sample(x, x, "linear")  # type: ignore[arg-type]
     signal.convolve(x, x, boundary="wrap")  # type: ignore[call-arg]

@@ -65,7 +65,7 @@ def source(a: Axis, at: Array) -> tuple[Array, Array]:
     if a.mode == "replicate" or n == 1:
         return at.clip(0, n - 1), exists
     at %= (period := {"circular": n, "symmetric": 2 * n, "reflect": 2 * n - 2}[a.mode])
-    return jnp.where(at < n, at, period - at - (a.mode == "symmetric")), exists
+    return jnp.where(at < n, at, period - at - int(a.mode == "symmetric")), exists
 
 
 def padded(x: Array, g: Geometry, fill: Any, first_axis: int = 1) -> Array:

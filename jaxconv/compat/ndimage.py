@@ -15,11 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxconv._ops.filters.integers import square_root, stored
 from jaxconv._ops.names import Values
-from jaxconv._spec import dtypes
 from jaxconv.compat._ndimage import filters, gaussian
-from jaxconv.compat._ndimage.arguments import by_axis, expanded, like_scipy, named
+from jaxconv.compat._ndimage.arguments import by_axis, like_scipy, named
 from jaxconv.compat._ndimage.morphology import (
     binary_closing,
     binary_dilation,
@@ -177,17 +175,7 @@ def _of_gaussian(
     **kwargs: Any,
 ) -> Array:
     """It also takes the `truncate` and `radius` of `gaussian_filter`."""
-    x, terms = jnp.asarray(input), []
-    if order == 2:  # Only the Laplacian leaves the other axes unsmoothed.
-        widths = dict(expanded(x, axes, sigma=sigma))
-        sigma = [widths.get(axis, 0) for axis in range(x.ndim)]
-    for axis, name in by_axis(x, axes, mode=mode):
-        orders = [order * (i == axis) for i in range(x.ndim)]
-        term = stored(gaussian.filtered(x, sigma, orders, output, name, cval, **kwargs), output)
-        terms.append(term.astype(dtypes.widened(output)))
-    if order == 2 or not terms:
-        return functools.reduce(jnp.add, terms or [x])
-    return square_root(functools.reduce(jnp.add, [a * a for a in terms]))
+    return gaussian.combined(jnp.asarray(input), order, sigma, output, mode, cval, axes, **kwargs)
 
 
 gaussian_laplace = named("gaussian_laplace", _of_gaussian, 2)

@@ -1,4 +1,4 @@
-"""The convolutions, pools and resizing of `torch.nn.functional`, on JAX arrays, without PyTorch.
+"""The convolutions, pools, resizing and sampling of `torch.nn.functional`, on JAX arrays.
 
 >>> import jax.numpy as jnp
 >>> from jaxconv.compat import torch as F
@@ -24,6 +24,7 @@ from jaxconv._ops.patches import col2im, im2col
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis
 from jaxconv.compat import _torch_pools as pools
+from jaxconv.compat._torch_grids import affine_grid, grid_sample
 from jaxconv.compat._torch_interpolate import interpolate
 from jaxconv.compat._torch_options import Ints, check_ndim, ints, window_options
 from jaxconv.compat._variants import by_rank
@@ -35,6 +36,7 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -45,6 +47,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "fold",
+    "grid_sample",
     "interpolate",
     "max_pool1d",
     "max_pool2d",

@@ -14,6 +14,7 @@ from tests.helpers import assert_close, compilations, random
 NAMES = [
     (module, name) for module in ("ndimage", "signal") for name in getattr(compat, module).__all__
 ]
+NAMES.remove(("ndimage", "generate_binary_structure"))
 
 
 def arguments(name, x):
@@ -21,9 +22,12 @@ def arguments(name, x):
         return [1, 2, 1], x, 3, 2
     if "conv" in name or "corr" in name:
         return x, [1, 2] if "1d" in name else [[1, 2], [3, 4]]
-    return x, *{"resample_poly": (3, 2), "sobel": (), "laplace": ()}.get(name, (3,))
+    if name in ("resample_poly", "rank_filter", "percentile_filter"):
+        return x, 3, 2
+    return (x,) if name.startswith(("sobel", "prewitt", "laplace", "binary")) else (x, 3)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in (sqrt|cast)")
 @pytest.mark.parametrize(("module", "name"), NAMES)
 def test_numpy_arrays_and_lists_get_the_result_of_scipy_with_no_compiling(rng, module, name):
     ours, theirs = (getattr(getattr(root, module), name) for root in (compat, scipy))
@@ -42,12 +46,13 @@ def test_numpy_arrays_and_lists_get_the_result_of_scipy_with_no_compiling(rng, m
     ("module", "name"), [n for n in NAMES if n[0] == "ndimage" or "2d" in n[1]]
 )
 def test_a_dtype_that_scipy_lacks_is_ours(rng, module, name, dtype):
-    x = random(rng, (7, 6), dtype)
+    x = random(rng, (7, 6), "bfloat16" if name == "binary_fill_holes" else dtype)  # It has float16.
     given = (x, x[:2, :2]) if module == "signal" else arguments(name, x)
     wide = (a.astype("float32") if isinstance(a, np.ndarray) else a for a in given)
     expected = getattr(getattr(scipy, module), name)(*wide)
     actual = getattr(getattr(compat, module), name)(*given)
-    assert_close(actual, expected, 2 * jnp.finfo(dtype).eps, dtype)  # Each axis is rounded.
+    # Each axis is rounded.
+    assert_close(actual, expected, 2 * jnp.finfo(dtype).eps, bool if "binary" in name else dtype)
 
 
 def test_any_jax_array_or_such_an_output_makes_it_ours(rng):

@@ -208,7 +208,7 @@ def test_a_common_mistake_names_the_call_that_works(call, way_out):
 
 
 # These would get no JAX array, and so be SciPy's calls. `swap` passes on what JAX cannot hold.
-NOT_OURS = ("compat.ndimage.", "swap")
+NOT_OURS = ("compat.ndimage.", "swap", "compat.torch.grid_sample")  # That takes no integers.
 
 
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if not name.startswith(NOT_OURS)])

@@ -1,7 +1,9 @@
 """Temporaries stay within 3 times the largest array plus 64 MB. Nothing is run, only compiled."""
 
 import functools
+import inspect
 import itertools
+import re
 import tracemalloc
 
 import jax
@@ -172,6 +174,23 @@ def large_call(name, dtype, form, rng):
         "compat.ndimage.uniform_filter": (P(ndimage.uniform_filter, size=box, axes=(1, 2)), x),
         "compat.ndimage.minimum_filter": (P(ndimage.minimum_filter, size=box, axes=(1, 2)), x),
         "compat.ndimage.median_filter": (P(ndimage.median_filter, size=k * k, axes=(1, 2)), x),
+        "compat.ndimage.grey_dilation": (
+            lambda x, heights: ndimage.grey_dilation(x, structure=heights, axes=(1, 2)),
+            *[x, (box, box)],
+        ),
+        "compat.ndimage.white_tophat": (
+            P(ndimage.white_tophat, footprint=np.tri(box + 18), axes=(1, 2)),
+            x,
+        ),
+        "compat.ndimage.gaussian_gradient_magnitude": (
+            P(ndimage.gaussian_gradient_magnitude, sigma=(0, box / 4, box / 4, 0), axes=(1, 2)),
+            x,
+        ),
+        "compat.torch.grid_sample": (
+            P(compat_torch.grid_sample, mode=pick(rng, ["bilinear", "bicubic"])),
+            *[first[0], (*y[:3], 2)],
+        ),
+        "compat.torch.affine_grid": (P(compat_torch.affine_grid, size=(n, 1, h, w * c)), (n, 2, 3)),
         "scan_windows": (strided_scan, x, (169,)),
         "compat.image": (P(image.resize, shape=(n, h * k // 4, w // s, c), method="cubic"), x),
         "compat.torch.interpolate": (
@@ -214,6 +233,7 @@ def test_every_public_function_has_a_large_call():
 )
 def test_every_public_function(name, dtype, form):
     """Where it calls oneDNN, its plans without oneDNN are held to the bound too."""
+    dtype = "float16" if "grid" in name and dtype == "int8" else dtype  # They take only floats.
     rng = np.random.default_rng([*name.encode(), *dtype.encode()])
     f, operands = large_call(name, dtype, form, rng)
     for allowed in [True, False] if calls_onednn(f, *operands) else [True]:
@@ -227,6 +247,22 @@ def assert_each_pass_bounded(dtype, f, operands):
     arrays = jax.eval_shape(f, *operands), *operands
     for i in range(min(len(operands), 2) if "float" in dtype else 0):
         assert_bounded(lambda dy, *a, i=i: jax.vjp(f, *a)[1](dy)[i], *arrays)
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((9000, 9001), "float32"), ((500, 510, 520), "uint8")]
+)
+@pytest.mark.parametrize(
+    "name", [n for n in ndimage.__all__ if not re.search("conv|corr|gener", n)]
+)
+def test_every_filter(name, shape, dtype):
+    takes = inspect.signature(f := getattr(ndimage, name)).parameters
+    options = {"sigma": 1, "size": 3, "rank": 2, "percentile": 30, "iterations": 2}
+    f = P(f, **{option: value for option, value in options.items() if option in takes})
+    assert_each_pass_bounded(
+        "bool" if "binary" in name else dtype, f, [shaped(*shape, dtype=dtype)]
+    )
 
 
 LINEAR = P(compat_torch.interpolate, scale_factor=48 / 44.1, mode="linear")

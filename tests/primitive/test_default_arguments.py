@@ -11,11 +11,11 @@ from jax.experimental import jet
 from jax.scipy.sparse import linalg
 
 import jaxconv
-from jaxconv._ops.deform import sampling
+from jaxconv._ops.sampling import deform_blocks
 from jaxconv._planner.plan import Plan
 from jaxconv._primitive import vjp_rules
 from jaxconv._spec.problem import Op
-from tests.functions import FUNCTIONS, chooses
+from tests.functions import FUNCTIONS, is_linear
 from tests.helpers import assert_close, cpu_mesh, on_cpu, random, shaped, with_gradients
 
 P = functools.partial
@@ -68,7 +68,7 @@ def test_jet(rng, x64, name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if not chooses(name)])
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if is_linear(name)])
 def test_transposes_and_solvers(rng, x64, name):
     f, shapes = FUNCTIONS[name]
     operands = draw(rng, shapes)
@@ -165,8 +165,8 @@ def test_grad_runs_the_custom_rules(rng, monkeypatch, name):
 
 
 def test_grad_runs_the_custom_rule_of_deform_conv(monkeypatch):
-    rule, calls = sampling._gradients, []
-    monkeypatch.setattr(sampling, "_gradients", lambda *a: calls.append(1) or rule(*a))
+    rule, calls = deform_blocks._gradients, []
+    monkeypatch.setattr(deform_blocks, "_gradients", lambda *a: calls.append(1) or rule(*a))
     step = with_gradients(jaxconv.deform_conv)
     step.lower(shaped(13, 2), shaped(3, 2, 4), shaped(11, 3), shaped(11, 4))
     assert len(calls) == 1

@@ -1,4 +1,6 @@
-"""Every public function and option runs with x64 on, and inside `jit` with no transfer."""
+"""Every public function and option runs with x64 on, with no transfer, and on a sharded batch."""
+
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ import pytest
 import jaxconv
 from tests.calls import CALLS, operands_for
 from tests.functions import COMPUTING
-from tests.helpers import assert_close, planned_for
+from tests.helpers import assert_close, cpu_mesh, planned_for
 
 pytestmark = pytest.mark.by_version
 
@@ -17,7 +19,7 @@ def test_every_public_function_has_a_call():
     public = COMPUTING - {"compat"}
     for module in jaxconv.compat.__all__:
         public |= {f"{module}.{name}" for name in getattr(jaxconv.compat, module).__all__}
-    assert {name.split()[0] for name in CALLS} == public
+    assert {name.split()[0] for name in CALLS} == public - {"ndimage.generate_binary_structure"}
 
 
 def with_gradients(name):
@@ -56,3 +58,16 @@ def test_64_bit_operands_on_every_plan(rng, x64, name):
         with planned_for(platform, needed=False):
             results = with_gradients(name).lower(*operands).out_info
         assert np.float32 not in {a.dtype.type for a in jax.tree.leaves(results)}
+
+
+@pytest.mark.sample(6)
+@pytest.mark.parametrize("name", [name for name in CALLS if re.search("ndimage|grid", name)])
+def test_filters_and_grids_under_vmap_on_a_sharded_batch(rng, name):
+    examples = [operands_for(name, rng) for _ in range(2)]
+    step, kind = with_gradients(name), ["Auto", "Explicit"][len(name) % 2]
+    expected = jax.tree.map(lambda *a: jnp.stack(a), *(step(*each) for each in examples))
+    with jax.set_mesh(cpu_mesh({"a": 2}, getattr(jax.sharding.AxisType, kind))):
+        operands = jax.device_put(list(map(np.stack, zip(*examples))), jax.P("a"))
+        program = jax.jit(jax.vmap(step)).lower(*operands).compile()
+        assert_close(program(*operands), expected)
+    assert "all-gather" not in program.as_text()

@@ -42,7 +42,7 @@ EVERY = FUNCTIONS | {
 def takes(name, dtype):
     if name == "quantized_conv":
         return dtype == "int8"
-    if name == "deform_conv":  # Its offsets are real, and it converts integers to float32.
+    if name == "deform_conv" or "grid" in name:  # Their coordinates are real.
         return "float" in dtype
     if name == "compat.torch.interpolate":
         return "int" not in dtype

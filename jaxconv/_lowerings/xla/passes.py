@@ -134,7 +134,7 @@ def _cudnn_may_take_fft(p: Task) -> bool:
     For fewer taps, doing so would cost up to half of the speed. The FFT has no bfloat16.
     """
     g, must_be_exact = p.geometry, p.exact and p.algorithm != "xla"
-    plain = g.unit_stride and max(*g.dilation, *g.inflation, p.groups) == 1
+    plain = g.unit_stride and max(*g.dilation, *g.inflation) == 1
     large = g.rank < 3 and g.taps >= 64 and _types(p)[0] != jnp.bfloat16
     return p.target.calls_cudnn and must_be_exact and plain and large
 

@@ -14,8 +14,9 @@ from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._ops.filters import extremes
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import windowed
+from jaxconv._spec.axis import Axis
 from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import INDEX_LIMIT, Shape, ceil_div
+from jaxconv._spec.sizes import INDEX_LIMIT, Shape, ceil_div, known
 from jaxconv._spec.target import Target
 from jaxconv._windows.filter import without_batch
 
@@ -23,36 +24,44 @@ from jaxconv._windows.filter import without_batch
 @compiled(0, 1, 2, 3)
 def dilated(g: Geometry, taps: Shape, border: bool, times: int, x: Array, mask: Any) -> Array:
     """Only pixels in `mask` change, if there is one. `times` below 1 asks for the fixed point."""
-
-    def step(x: Array) -> Array:
-        y = extremes.of_taps(lax.max, x.astype("uint8"), np.uint8(border), g, taps) if taps else 0
-        return jnp.where(True if mask is None else mask, y != 0, x)
-
-    x = step(x)
-    offsets = np.argwhere(np.isin(np.arange(g.taps), taps).reshape(g.kernel)) - g.low
+    y, offsets = _step(g, taps, border, x, mask), _offsets(g, taps)
     if times == 1 or x.size == 0 or not offsets.any():
-        return x
-    if times < 1 and not offsets.any(1).all():  # With its centre, a structure only adds pixels.
-        inner, x, mask = without_batch(g, x, jnp.ones_like(x) if mask is None else mask)
-        flood = functools.partial(_flood, inner.check(), offsets[offsets.any(1), -inner.rank :])
-        cell, held = windowed.Cell(inner.size, x.dtype), lambda *_: 4 * inner.reach
-        return windowed.run("flood", flood, Geometry(()), "bbb", cell, x, mask, held=held)
+        return y
+    g, y, mask = without_batch(g, y, jnp.ones_like(x) if mask is None else mask)
+    floods = times < 1 and not offsets.any(1).all()  # With its centre, a structure only adds.
+    program = functools.partial(_flood, g.check(), taps)
+    program = program if floods else functools.partial(_repeat, g, taps, border, times)
+    cell, held = windowed.Cell(g.size, x.dtype), lambda *_: 4 * g.reach
+    y = windowed.run("dilation", program, Geometry(()), "bbb", cell, y, mask, held=held)
+    if floods or times > 0:
+        return y
+    ended = (_step(g, taps, border, y, mask) == y).all()
+    return y & jax.pure_callback(_require_end, ended, ended, vmap_method="expand_dims")
+
+
+def _offsets(g: Geometry, taps: Shape) -> np.ndarray:
+    return np.argwhere(np.isin(np.arange(g.taps), taps).reshape(g.kernel)) - g.low
+
+
+def _step(g: Geometry, taps: Shape, border: bool, x: Array, mask: Any) -> Array:
+    g = Geometry((*(Axis(known(n), 1) for n in x.shape[: x.ndim - g.rank]), *g.axes))
+    y = extremes.of_taps(lax.max, x.astype("uint8"), np.uint8(border), g, taps) if taps else 0
+    return jnp.where(True if mask is None else mask, y != 0, x)
+
+
+def _repeat(g: Geometry, taps: Shape, border: bool, times: int, *arguments: Any) -> list[Array]:
+    """The steps after the first. With no limit, it keeps each `2**n`th image to notice a cycle."""
+    *_, x, mask = arguments
 
     def again(state: Any) -> Any:
-        """Keeps the image of each step that is a power of two, to notice a cycle of any length."""
-        count, x, _, kept = state
-        return count + 1, step(x), x, jnp.where(count & (count - 1) == 0, x, kept)
+        count, _, x, *kept = state
+        y = _step(g, taps, border, x, mask)
+        kept = [jnp.where(count & (count - 1) == 0, x, a) for a in kept]
+        more = (y != kept[0]).any() if kept else count + 1 < min(times, INDEX_LIMIT - 1)
+        return count + 1, more & (y != x).any(), y, *kept
 
-    def unfinished(state: Any) -> Array:
-        count, x, before, kept = state
-        return (x != before).any() & (count < times if times > 0 else (x != kept).any())
-
-    times = min(times, INDEX_LIMIT - 1)
-    _, x, before, _ = lax.while_loop(unfinished, again, (np.int32(1), x, ~x, ~x))
-    if times > 0:
-        return x
-    ended = (x == before).all()
-    return x & jax.pure_callback(_require_end, ended, ended, vmap_method="expand_dims")
+    start: Any = np.int32(1), np.True_, x, *[x] * (times < 1)
+    return [lax.while_loop(lambda state: state[1], again, start)[2]]
 
 
 def _require_end(ended: Any) -> Any:
@@ -64,13 +73,14 @@ def _require_end(ended: Any) -> Any:
     return ended
 
 
-def _flood(g: Geometry, offsets: Any, target: Target, _: Geometry, x: Array, mask: Array) -> Any:
+def _flood(g: Geometry, taps: Shape, target: Target, _: Geometry, x: Array, mask: Array) -> Any:
     """The fixed point, on flat images whose pixel `i` is bit `i // words` of word `i % words`.
 
     It takes one offset at a time, and doubles it while that adds pixels. So its steps follow the
     turns of a path, and only the logarithm of its length. `clear` marks the pixels whose whole way
     is in the mask. A margin outside the mask ends each way before it can wrap round.
     """
+    offsets = np.array([offset for offset in _offsets(g, taps) if offset.any()])
     margins = [(0, int(n)) for n in abs(offsets).max(0)]
     size = [n + margin for n, (_, margin) in zip(g.size, margins)]
     pixels, words = math.prod(size), np.uint32(ceil_div(math.prod(size), 32 * 64) * 64)

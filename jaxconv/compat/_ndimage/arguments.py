@@ -88,8 +88,8 @@ def _named_dtype(value: Any) -> np.dtype:
 def _stand_in(function: str, name: str, value: Any) -> Any:
     if name == "mask":  # It is an image, and is checked against the input later.
         return None
-    if not is_traced(value):
-        return jax.device_get(value)
+    if not is_traced(value):  # SciPy would take as many steps on an empty array.
+        return 0 * value if name == "iterations" else jax.device_get(value)
     has_heights = name == "structure" and not function.startswith("binary")
     if not (has_heights or name in ("weights", "cval", "sigma")):
         raise TypeError(f"{name} must be static, but is traced. List it in jit's static_argnames.")

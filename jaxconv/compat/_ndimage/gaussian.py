@@ -1,5 +1,6 @@
 """Filtering by a Gaussian or its derivatives, for a width that is concrete or traced."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._ops.filters.integers import stored
-from jaxconv.compat._ndimage.arguments import by_axis, is_traced, numbers
+from jaxconv._ops.filters.chains import chained
+from jaxconv._ops.filters.integers import square_root, stored
+from jaxconv._ops.options import each_axis
+from jaxconv._spec import dtypes
+from jaxconv.compat._ndimage.arguments import by_axis, expanded, is_traced, numbers, working
 from jaxconv.compat._ndimage.filters import weighed
 
 _NO_WIDTH = 1e-15  # Up to this `sigma`, SciPy leaves an axis alone.
@@ -35,6 +39,33 @@ def filtered(
         elif numbers(width) > _NO_WIDTH:
             x = weighed(x, weights(width, *bell), *rest)
     return x
+
+
+def combined(
+    x: Array, order: int, sigma: Any, output: Any, mode: Any, cval: Any, axes: Any, **bell: Any
+) -> Array:
+    """The length of the first derivatives along `axes`, or the sum of the second ones."""
+    widths = dict(
+        expanded(x, axes if order == 2 else None, sigma=sigma)
+    )  # SciPy's two differ here.
+    sigma = [widths.get(axis, 0) for axis in range(x.ndim)]
+    truncate, radii = bell.get("truncate", 4.0), each_axis("radius", bell.get("radius"), x.ndim)
+    reach = [
+        len(weights(s, 0, truncate, radius)) // 2 if is_traced(s) or s > _NO_WIDTH else 0
+        for s, radius in zip(sigma, radii)
+    ]
+    options = order, sigma, output, list(by_axis(x, axes, mode=mode)), cval, truncate, radii
+    return chained(_combined, x, reach, "wrap" in str(mode), working(output), *options)
+
+
+def _combined(x: Array, order: int, sigma: Any, output: Any, modes: Any, *rest: Any) -> Array:
+    def term(axis: int, mode: str) -> Array:
+        y = filtered(x, sigma, [order * (i == axis) for i in range(x.ndim)], output, mode, *rest)
+        y = stored(y, output).astype(dtypes.widened(output))
+        return y if order == 2 else y * y
+
+    total = functools.reduce(jnp.add, [term(*each) for each in modes] or [x])
+    return stored(square_root(total) if modes and order == 1 else total, output)
 
 
 def weights(sigma: Any, order: int, truncate: float, radius: int | None) -> Any:

@@ -9,12 +9,20 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxconv._ops.filters import binary
+from jaxconv._ops.filters.chains import chained
 from jaxconv._ops.filters.integers import stored
 from jaxconv._ops.names import Values
 from jaxconv._ops.operands import converted
 from jaxconv._ops.options import each_axis
 from jaxconv._spec import dtypes
-from jaxconv.compat._ndimage.arguments import filtered_axes, like_scipy, named, numbers, windows
+from jaxconv.compat._ndimage.arguments import (
+    filtered_axes,
+    like_scipy,
+    named,
+    numbers,
+    windows,
+    working,
+)
 from jaxconv.compat._ndimage.filters import chosen, extreme
 from jaxconv.compat._scipy import original
 
@@ -34,20 +42,28 @@ def _grey(
     axes: Any = None,
 ) -> Array:
     """A NaN always wins. In each erosion or dilation, one pixel and one height get the gradient."""
-    x, count = jnp.asarray(input), len(filtered_axes(axes, input))
+    x, listed = jnp.asarray(input), filtered_axes(axes, input)
     heights = None if structure is None else numbers(structure)
-    taps = chosen(
-        np.ones(heights.shape) if footprint is None and heights is not None else footprint
-    )
+    taps = chosen(footprint if footprint is not None or heights is None else np.ones(heights.shape))
+    sides = [int(n) for n in (each_axis("size", size, len(listed)) if taps is None else taps.shape)]
+    reach = np.zeros(x.ndim, int)  # A footprint's axes are in the array's order, and a box's not.
+    np.maximum.at(reach, listed + sorted(listed), np.array(2 * sides, int) - 1)
+    options = name, sides, taps, heights, output, mode, cval, origin, listed
+    if name in ("grey_erosion", "grey_dilation"):
+        return _steps(x, *options)
+    return chained(_steps, x, reach.tolist(), "wrap" in str(mode), working(output), *options)
+
+
+def _steps(x: Array, name: str, size: Any, taps: Any, heights: Any, *options: Any) -> Array:
+    output, mode, cval, origin, axes = options
 
     def eroded(x: Array, dtype: np.dtype) -> Array:
         lift = None if heights is None else -heights
         return extreme(lax.min, x, size, taps, lift, cval, dtype, mode, origin, axes)
 
     def dilated(x: Array, dtype: np.dtype) -> Array:
-        shift = _mirrored(origin, each_axis("size", size, count) if taps is None else taps.shape)
         flipped = (None if a is None else a.ravel()[::-1].reshape(a.shape) for a in (taps, heights))
-        return extreme(lax.max, x, size, *flipped, cval, dtype, mode, shift, axes)
+        return extreme(lax.max, x, size, *flipped, cval, dtype, mode, _mirrored(origin, size), axes)
 
     if name == "morphological_gradient":
         return dilated(x, x.dtype) - eroded(x, x.dtype)

@@ -11,11 +11,11 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._ops.arguments import Compute, layer_problem
-from jaxconv._ops.deform.sampling import Deformation
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import integer
+from jaxconv._ops.sampling.deform_blocks import Deformation
 from jaxconv._primitive import windowed
 from jaxconv._spec import dtypes
 from jaxconv._spec.axis import Axis

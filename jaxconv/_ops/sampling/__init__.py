@@ -1,0 +1,1 @@
+"""Reading images between their pixels: deformable convolution, and sampling on a grid."""

@@ -1,0 +1,129 @@
+"""Channels-first images, read at the points of a grid that runs from -1 to 1."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._arrays.blocks import Block, Blocks
+from jaxconv._arrays.loops import materialize, write
+from jaxconv._ops.programs import compiled
+from jaxconv._ops.sampling.sampler import FAR, Sampler
+from jaxconv._primitive import windowed
+from jaxconv._spec import dtypes
+from jaxconv._spec.axis import Axis
+from jaxconv._spec.geometry import Geometry
+from jaxconv._spec.sizes import Shape
+from jaxconv._spec.target import Target
+
+_store = functools.partial(write, differentiable=True)
+
+
+@compiled(0)
+def sampled(method: "Method", x: Array, grid: Array) -> Array:
+    """From `(N, C, *size)` and `(N, *out, rank)` to `(N, C, *out)`. Slices may cut the channels."""
+    cell = windowed.Cell((x.shape[1], *grid.shape[1:-1]), x.dtype)
+    if 0 in (*x.shape, *grid.shape):
+        return jnp.zeros((x.shape[0], *cell.shape), x.dtype)
+    channel = (
+        3 * dtypes.widened(x.dtype).itemsize * max(map(math.prod, (x.shape[2:], cell.shape[1:])))
+    )
+    rest = {"held": lambda _, g: g.pixels * channel, "vjp": method.vjp}
+    channels = Geometry((Axis(x.shape[1], 1),))
+    return windowed.run("sampling", method.forward, channels, "xby", cell, x, grid, **rest)
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """The programs for one set of PyTorch's options."""
+
+    mode: str
+    padding_mode: str
+    align_corners: bool
+
+    def forward(self, target: Target, _: Geometry, x: Array, grid: Array) -> list[Array]:
+        sampler, points, blocks = self._parts(target, x, grid, 1)
+
+        @jax.checkpoint  # Where JAX differentiates this, it would otherwise save every corner.
+        def values(start: Sequence[Array]) -> Array:
+            at = self._places(sampler, (block := Block(start, blocks.size)).read(points))
+            return sampler.read(_corners(sampler, grid, block, at), at).astype(x.dtype)
+
+        y = jnp.zeros((*blocks.grid, x.shape[1]), x.dtype)
+        y = blocks.fold(lambda block, y: _store(y, block.start, values(block.start)), y)
+        return [_planes(y, grid.shape[:-1])]
+
+    def vjp(self, target: Target, _: Geometry, x: Array, grid: Array, dy: Array) -> list[Array]:
+        (sampler, points, blocks), dy = self._parts(target, x, grid, 4), _rows(dy)
+
+        def step(block: Block, grads: Any) -> Any:
+            (dx, dpoints), rows = grads, block.read(dy).astype(sampler.dtype)
+            wide = block.read(points).astype(dpoints.dtype)
+            at, to_points = jax.vjp(functools.partial(self._places, sampler), wide)
+            corners, counted = (
+                _corners(sampler, grid, block, at),
+                block.zero_repeats(jnp.ones(block.size, bool)),
+            )
+            dx, slopes = sampler.pull_back(corners, at, rows, dx, counted)
+            return dx, _store(dpoints, block.start, *to_points(list(slopes)))
+
+        zeros = (jnp.zeros_like(a, dtypes.widened(a.dtype)) for a in (sampler.rows, points))
+        dx, dpoints = blocks.fold(step, tuple(zeros))
+        return [_planes(dx, (x.shape[0], *x.shape[2:])), dpoints.reshape(grid.shape)]
+
+    def _parts(
+        self, target: Target, x: Array, grid: Array, copies: int
+    ) -> tuple[Sampler, Array, Blocks]:
+        """The sampler, all points in one list, and blocks that hold `copies` of their samples."""
+        dtype, points = dtypes.widened(x.dtype), grid.reshape(-1, grid.shape[-1])
+        sides = {"nearest": 1, "bilinear": 2, "bicubic": 4}[self.mode]
+        axes = [Axis(n, 1) for n in x.shape[2:]]
+        if sides == 4 and self.padding_mode != "zeros":  # It pads each pixel, and not the point.
+            mirror = "reflect" if self.align_corners else "symmetric"
+            mode = "replicate" if self.padding_mode == "border" else mirror
+            axes = [a.replace(low=FAR + 2, high=FAR + 3 - a.size, mode=mode) for a in axes]
+        size = (copies * x.shape[1] + 4 * sides ** len(axes)) * dtype.itemsize
+        room = target.workspace[1] // target.copies_per_device
+        blocks = Blocks.of_at_most(room // size, points.shape[:1])
+        return Sampler(_rows(x), axes, 1, sides, dtype, target), points, blocks
+
+    def _places(self, sampler: Sampler, points: Array) -> list[Array]:
+        """Along each axis, where the points lie in pixels."""
+
+        def place(axis: int, n: int, points: Array) -> Array:
+            edge, point = 0 if self.align_corners else 0.5, points[:, -1 - axis]
+            span = n - 1 + 2 * edge
+            at = (point.astype(dtypes.widened(point.dtype)) + 1) * (span / 2) - edge
+            if self.mode == "bicubic":
+                return at
+            if self.padding_mode == "reflection" and span:
+                at = abs(at + edge - 2 * span * jnp.round((at + edge) / (2 * span))) - edge
+            if self.padding_mode != "zeros":  # As in PyTorch, the edge has no slope, and NaN is 0.
+                at = jnp.where(at > 0, jnp.where(at < n - 1, at, n - 1), 0)
+            elif self.mode == "nearest" or points.shape[1] == 3:  # These skip a NaN in PyTorch.
+                at = jnp.where(jnp.isnan(at), FAR, at)
+            return jnp.round(at) if self.mode == "nearest" else at
+
+        each = (functools.partial(place, i, a.size) for i, a in enumerate(sampler.axes))
+        return [materialize(f, sampler.target, points) for f in each]
+
+
+def _corners(sampler: Sampler, grid: Array, block: Block, at: list[Array]) -> Array:
+    example = lax.div(block.coordinates()[0], np.int32(math.prod(grid.shape[1:-1])))
+    return sampler.corners(example * math.prod(a.size for a in sampler.axes), [0] * len(at), at)
+
+
+def _rows(planes: Array) -> Array:
+    return planes.reshape(*planes.shape[:2], -1).swapaxes(1, 2).reshape(-1, planes.shape[1])
+
+
+def _planes(rows: Array, shape: Shape) -> Array:
+    """The inverse of `_rows`, where `shape` lacks the channels."""
+    planes = rows.reshape(shape[0], -1, rows.shape[1]).swapaxes(1, 2)
+    return planes.reshape(shape[0], rows.shape[1], *shape[1:])
