@@ -132,3 +132,10 @@ def test_a_strided_axis_keeps_cudnn_from_its_fft(options, axes):
     for call in calls:
         assert re.findall(r"tensor<([^>]*)>", call)[-1].count("x") == axes + 2
         assert bool(re.search(r"(stride|dilate) = \[2, ", call)) == (axes == 3)
+
+
+def test_a_grouped_layer_gives_up_the_fft_only_where_an_operand_is_not_finite():
+    shapes = shaped(2, 12, 13, 6), shaped(9, 9, 3, 4), shaped(2, 4, 5, 4)
+    text = exported(with_gradients(P(jaxconv.conv, groups=2)), *shapes)
+    guarded = [bool(re.search(r"(stride|dilate) = \[2, ", call)) for call in convolutions(text)]
+    assert sorted(guarded) == [False] * 3 + [True] * 3 and operations(text)["case"] == 3

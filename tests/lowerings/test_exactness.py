@@ -143,11 +143,13 @@ def test_a_nan_reaches_only_the_taps_that_read_it(rng, padding, tainted):
         ((32, 64, 60, 16), (11, 10, 16, 16)),
         ((8, 128, 120, 3), (15, 14, 3, 3)),
         ((4, 4000, 16), (200, 16, 16)),
+        ((16, 64, 60, 32), (31, 30, 1, 32)),
+        ((16, 64, 60, 64), (23, 22, 16, 64)),
     ],
 )
 def test_a_large_kernel_keeps_a_nan_in_its_windows(rng, shape, kernel, precision):
     """Left to itself, cuDNN takes an FFT for such layers."""
-    f = P(jaxconv.conv, precision=precision)
+    f = P(jaxconv.conv, precision=precision, groups=shape[-1] // kernel[-2])
     x, w = random(rng, shape), random(rng, kernel)
     dy = random(rng, jax.eval_shape(f, x, w).shape)
     x.flat[0] = np.nan

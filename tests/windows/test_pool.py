@@ -193,12 +193,13 @@ def test_as_lax_with_no_scatter_at_any_order(rng, optimized, channels):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_an_accelerator_gets_no_scatter_and_no_gather(platform):
+def test_an_accelerator_gets_no_scatter_and_only_a_gpu_a_gather(platform):
     step = with_gradients(P(max_pool, **OVERLAPPING))
     traced = step.trace(shaped(2, 9, 8, 16), shaped(2, 5, 8, 16))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "stablehlo.reduce_window" in text
-    assert not re.search(r"stablehlo.(select_and_scatter|scatter|gather|while)", text)
+    assert not re.search(r"stablehlo.(select_and_scatter|scatter|while)", text)
+    assert ("stablehlo.gather" in text) == (platform == "cuda")
 
 
 @pytest.mark.parametrize(("platform", "gathers"), [("cpu", True), ("cuda", False)])

@@ -118,14 +118,23 @@ def _convolve(a: Array, b: Array, window: Any, p: Task, **options: Any) -> Array
         with own_calls.marked():
             return lax.conv_general_dilated(*arguments, **options)
 
+    def without_fft(a: Array, b: Array) -> Array:
+        """The layer gains an axis of one pixel with a stride of 2, since that FFT takes no stride.
+
+        In a gradient, that stride is the dilation of `dy`.
+        """
+        stride, padding, *steps, numbers = window
+        stride, *steps = ((1 + (p.op is op), *s) for op, s in zip(PASSES, (stride, *steps)))
+        numbers = lax.ConvDimensionNumbers(*((*spec[:2], a.ndim, *spec[2:]) for spec in numbers))
+        return call(a[..., None], b[..., None], stride, [(0, 0), *padding], *steps, numbers)[..., 0]
+
     if not _cudnn_may_take_fft(p):
         return call(a, b, *window)
-    # The layer gains an axis of one pixel with a stride of 2, since cuDNN's FFT takes no stride.
-    # In a gradient, that stride is the dilation of `dy`.
-    stride, padding, *dilations, numbers = window
-    stride, *dilations = ((1 + (p.op is op), *s) for op, s in zip(PASSES, (stride, *dilations)))
-    numbers = lax.ConvDimensionNumbers(*((*spec[:2], a.ndim, *spec[2:]) for spec in numbers))
-    return call(a[..., None], b[..., None], stride, [(0, 0), *padding], *dilations, numbers)[..., 0]
+    if p.groups == 1:
+        return without_fft(a, b)
+    # With groups, that is up to 20 times slower. So only a NaN or an infinity pays for it.
+    finite = jnp.isfinite(a).all() & jnp.isfinite(b).all()
+    return lax.cond(finite, lambda a, b: call(a, b, *window), without_fft, a, b)
 
 
 def _cudnn_may_take_fft(p: Task) -> bool:
