@@ -56,7 +56,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_a_filter_brings_no_padding_slices_or_rows_of_its_own():
     engine = {"padded", "extend", "slices", "blocks", "long_rows", "row_length"}
-    for name in ("linear", "ranks", "integers"):
+    for name in ("linear", "ranks", "extremes", "integers"):
         found = set().union(*imports(TREES[Path("_ops/filters", f"{name}.py")]))
         assert "Filter" in found and not found & engine
 

@@ -95,12 +95,21 @@ def test_a_large_flat_footprint_is_read_in_runs(rng, name, platform):
         np.testing.assert_array_equal(np.isnan(step(x, dy)[0]), covered)
 
 
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("size", [11, 12, 16, 47, 64, 333])
+def test_a_long_line_is_read_in_runs(rng, size):
+    x, line = random(rng, (2, 400, 3)), np.ones((1, size, 1), bool)
+    f = P(ndimage.grey_dilation, footprint=line, mode="wrap")
+    expected = dilated_by_loop(x, line, 0.0 * line, x)
+    assert_close([f(jnp.asarray(x)), with_gradients(f)(x, x)[1]], expected[:2])
+
+
 def test_a_disk_reads_taps_in_proportion_to_its_diameter():
     def reads(radius):
         f = P(ndimage.grey_erosion, footprint=ball(radius))
         return jax.jit(f).lower(shaped(300, 200)).as_text().count("stablehlo.minimum")
 
-    assert reads(8) + 3 >= 2 * 17 and reads(8) < 5 * 17 and reads(13) < 5 * 27
+    assert 17 < reads(8) < 5 * 17 and 27 < reads(13) < 5 * 27
 
 
 @pytest.mark.by_version
@@ -123,14 +132,14 @@ def test_a_chain_of_filters_in_slices_is_the_whole(rng, optimized, name, mode):
         options = {"structure": a, "origin": (0, -1, 1)} if "hat" in name else {"radius": 3}
         return getattr(module, name)(x, *[a] * ("hat" not in name), mode=mode, cval=1.5, **options)
 
-    x, dy = random(rng, (2, 2, 900, 701))
+    x, dy = random(rng, (2, 2, 1500, 701))
     a = random(rng, (1, 4, 3)) if "hat" in name else np.float32([0, 1.2, 0.8])
     with budget(10**6):
         y, dx, da = with_gradients(P(f, ndimage))(x, a, dy)
     with mock.patch("jaxconv._ops.filters.chains.MIB", 2**40):
         _, *expected = with_gradients(P(f, ndimage))(x, a, dy)
     assert_close([y, dx], [f(scipy.ndimage, x, a), expected[0]])
-    assert_close(da, expected[1], 1e-3)  # It sums a million terms.
+    assert_close(da, expected[1], 1e-3)  # It sums millions of terms.
 
 
 def snake(rows, columns):
@@ -187,7 +196,7 @@ def test_an_image_that_would_never_settle_is_refused():
 def test_an_eager_loop_compiles_once(rng):
     def f():
         x = jnp.asarray(rng.random((9, 8)) < 0.5)
-        ndimage.grey_opening(jnp.zeros((1200, 1000)), footprint=np.tri(3), cval=jnp.array(1))
+        ndimage.grey_opening(jnp.zeros((2200, 1000)), footprint=np.tri(3), cval=jnp.array(1))
         return ndimage.binary_fill_holes(ndimage.binary_opening(x, iterations=2, mask=x))
 
     f()

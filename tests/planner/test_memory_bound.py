@@ -251,7 +251,8 @@ def assert_each_pass_bounded(dtype, f, operands):
 
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((9000, 9001), "float32"), ((500, 510, 520), "uint8")]
+    ("shape", "dtype"),
+    [((9000, 9001), "float32"), ((500, 510, 520), "uint8"), ((128,) * 3, "float32")],
 )
 @pytest.mark.parametrize(
     "name", [n for n in ndimage.__all__ if not re.search("conv|corr|gener", n)]

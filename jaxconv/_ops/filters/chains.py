@@ -27,8 +27,8 @@ def chained(
     f: Callable[..., Array], x: Array, reach: Any, wraps: bool, dtype: np.dtype, *options: Any
 ) -> Array:
     """`f(x, *options)`, which reads at most `reach` away along each axis, and returns `dtype`."""
-    pixel = 12 * max(x.dtype.itemsize, dtype.itemsize, 4)  # The bytes that the steps hold for one.
-    if math.prod(map(known, x.shape)) * pixel <= 48 * MIB:
+    pixel = 8 * max(x.dtype.itemsize, dtype.itemsize, 4)  # The bytes that the steps hold for one.
+    if math.prod(map(known, x.shape)) * pixel <= 64 * MIB:
         return f(x, *options)
     mode = "circular" if wraps else "symmetric"
     axes = (Axis(known(n), 2 * r + 1, 1, 1, r, r, mode) for n, r in zip(x.shape, reach))

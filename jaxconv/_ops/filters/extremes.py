@@ -12,55 +12,59 @@ from jaxconv._ops.filters.integers import stored
 from jaxconv._ops.filters.ranks import picked
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.pool import functions as pools
+from jaxconv._ops.programs import either
 from jaxconv._spec import dtypes
 from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape, ceil_div
+from jaxconv._spec.sizes import Shape
 from jaxconv._spec.target import Target
 from jaxconv._windows.filter import Filter
 
-_FEW_TAPS = 48  # Up to this many, one pass is faster than storing the extremes of runs.
+_TABLE = 8  # Storing the extremes of runs costs as much as this many taps. It is set by hand.
 
 
-def of_box(op: Any, x: Array, fill: Any, g: Geometry) -> Array:
-    """`op`, which is `lax.max` or `lax.min`, over whole windows."""
-    return Filter(_pool, x.dtype, (op,))(x, g, fill)
+def of_line(op: Any, x: Array, fill: Any, g: Geometry) -> Array:
+    """`op`, which is `lax.max` or `lax.min`, over whole windows along one axis."""
+    return Filter(_line, x.dtype, (op,), 3)(x, g, fill)
 
 
-def _pool(images: Array, g: Geometry, _: Target, op: Any) -> Array:
+def _line(images: Array, g: Geometry, target: Target, op: Any) -> Array:
+    """Runs give the values up to six times as fast. A pool's gradient needs no scatter."""
     reverse = lax.neg if dtypes.kind(images.dtype) == dtypes.FLOAT else lax.bitwise_not
     y = pools.maximum(g, Layout(False, g.rank), images if op is lax.max else reverse(images))
-    return y if op is lax.max else reverse(y)
+    values = _by_runs(lax.stop_gradient(images), g, target, op, np.arange(g.taps))
+    return either(values, y if op is lax.max else reverse(y))
 
 
 def of_taps(op: Any, x: Array, fill: Any, g: Geometry, taps: Shape) -> Array:
     """`op` over the `taps` of each window."""
-    step, images = (_at_once, 3) if len(taps) <= _FEW_TAPS else (_by_runs, 12)
-    return Filter(step, x.dtype, (op, taps), images)(x, g, fill)
+    return Filter(_by_runs, x.dtype, (op, taps), 3 if len(taps) <= _TABLE else 12)(x, g, fill)
 
 
 def _at_once(images: Array, g: Geometry, target: Target, op: Any, taps: Shape, *lift: Array) -> Any:
     return picked(lambda found: found.reduce(op), images, g, target, taps, *lift)
 
 
-def _by_runs(images: Array, g: Geometry, target: Target, op: Any, taps: Shape) -> Array:
+def _by_runs(images: Array, g: Geometry, target: Target, op: Any, taps: Any) -> Array:
     """Reads each row of a footprint as a few overlapping runs, so a disk costs its diameter.
 
     The runs have 1, 4, 16 or more pixels. The extremes of each length come from four shorter ones.
     """
     rows = np.isin(np.arange(g.taps), taps).reshape(-1, g.kernel[-1])
-    row, ends = np.argwhere(np.diff(rows, prepend=False, append=False)).T.tolist()
-    runs, y, length = list(zip(row[::2], ends[::2], ends[1::2])), None, 1
-    while runs:
+    row, ends = np.argwhere(np.diff(rows, prepend=False, append=False)).T
+    row, start, size, y, length = row[::2], ends[::2], ends[1::2] - ends[::2], None, 1
+    while row.size:
+        reads, long = (size - 1) // length + 1, size >= 4 * length
+        long &= (3 * reads // 4)[long].sum() > _TABLE
         chosen = tuple(
-            row * g.kernel[-1] + min(start + i * length, stop - length)
-            for row, start, stop in runs
-            if stop - start < 4 * length
-            for i in range(ceil_div(stop - start, length))
+            int(r * g.kernel[-1] + first + min(i * length, n - length))
+            for r, first, n, count in zip(*(a[~long] for a in (row, start, size, reads)))
+            for i in range(count)
         )
         if chosen:
             part = _at_once(images, g, target, op, chosen)
             y = part if y is None else jnp.where((op(y, part) == y) | (y != y), y, part)
-        if runs := [run for run in runs if run[2] - run[1] >= 4 * length]:
+        row, start, size = row[long], start[long], size[long]
+        if row.size:
             *outer, a = g.axes
             four = a.replace(kernel=4, dilation=a.dilation * length)
             along = Geometry((*(each.replace(kernel=1) for each in outer), four))

@@ -80,7 +80,7 @@ def extreme(op: Any, x: Any, size: Any, footprint: Any, lift: Any, cval: Any, *r
 
     def pool(x: Array, g: Geometry, dtype: np.dtype) -> Array:
         x = x.astype(dtypes.promoted(x.dtype, dtype))  # `cval` may fit only one of the two.
-        return stored(extremes.of_box(op, x, fill_in(x, g), g), dtype)
+        return stored(extremes.of_line(op, x, fill_in(x, g), g), dtype)
 
     if lift is None and (footprint is None or footprint.all()):
         return over_box(pool, x, size if footprint is None else footprint.shape, *rest)
