@@ -1,4 +1,4 @@
-"""Times `compat.ndimage` and the resampling of `compat.signal` against SciPy, at two sizes."""
+"""Times `compat.ndimage` and the resampling of `compat.signal` against SciPy and OpenCV."""
 
 import argparse
 import functools
@@ -12,10 +12,11 @@ import scipy.ndimage
 import scipy.signal
 from tqdm import tqdm
 
-from benchmarks import timing
+from benchmarks import contenders, timing
 from jaxconv import compat
 
 IMAGE, VOLUME, AUDIO = (1024, 1024), (128, 128, 128), (60 * 44_100,)
+GROWTH = ["at 10x the size", "ms", "grows", "compile, s", "grows", "memory grows"]
 RATES = [(160, 147), (147, 160), (160, 441), (2, 1), (1, 3), (1, 1), (1001, 1000)]
 
 
@@ -64,11 +65,48 @@ def filters(rank):
     }
 
 
+def by_opencv(cv, name):
+    """OpenCV's form of one of the 2-D `filters`, if it has one."""
+    weights, border = np.random.default_rng(0).random((5, 5)) / 25, cv.BORDER_REFLECT
+    disk = np.uint8(((np.indices((15, 15)) - 7) ** 2).sum(0) <= 49)
+
+    def morph(op, element):
+        element = np.ones((element,) * 2, "uint8") if isinstance(element, int) else element
+        return lambda x: cv.morphologyEx(x, op, element, borderType=border)
+
+    return {
+        "correlate": lambda x: cv.filter2D(x, -1, weights, borderType=border),
+        "gaussian_filter": lambda x: cv.GaussianBlur(x, (17, 17), 2, borderType=border),
+        "uniform_filter": lambda x: cv.blur(x, (9, 9), borderType=border),
+        "sobel": lambda x: cv.Sobel(x, -1, 1, 0, borderType=border),
+        "laplace": lambda x: cv.Laplacian(x, -1, borderType=border),
+        "maximum_filter": morph(cv.MORPH_DILATE, 9),
+        "minimum_filter": morph(cv.MORPH_ERODE, 31),
+        "median_filter": lambda x: cv.medianBlur(x, 5),
+        "grey_erosion": morph(cv.MORPH_ERODE, disk),
+        "grey_opening": morph(cv.MORPH_OPEN, 5),
+        "morphological_gradient": morph(cv.MORPH_GRADIENT, 3),
+        "white_tophat": morph(cv.MORPH_TOPHAT, 15),
+    }.get(name)
+
+
+def beside_opencv(name, theirs, x, rounds):
+    """OpenCV's median pads otherwise, and it rounds and clips sums of bytes where SciPy wraps."""
+    ours, *_ = compiled(functools.partial(filters(2)[name], compat.ndimage), x)
+    calls = {"OpenCV": functools.partial(theirs, x), "jaxconv": ours}
+    if x.dtype != np.uint8:
+        inner = {each: np.asarray(f())[2:-2, 2:-2] for each, f in calls.items()}
+        timing.check_agreement(name, inner, timing.float32_tolerance())
+    ms = timing.race(calls, rounds, turn=0.05)
+    return ms["OpenCV"] / ms["jaxconv"]
+
+
 @functools.cache
 def seeds(shape):
     return array(shape) < 0.1
 
 
+@functools.cache
 def blobs(shape):
     """A mask as a threshold leaves it: winding regions, about 25 pixels across."""
     smooth = scipy.ndimage.gaussian_filter(array(shape), 8)
@@ -106,9 +144,9 @@ def speedup(name, call, module, x, rounds):
     return ms["SciPy"] / ms["jaxconv"]
 
 
-def growth(f, shape, rounds):
+def growth(f, shape, make, rounds):
     """By how much the time, the compile time and the memory grow at ten times the size."""
-    inputs = array(shape), array((10 * shape[0], *shape[1:]))
+    inputs = make(shape), make((10 * shape[0], *shape[1:]))
     calls, seconds, temporaries = zip(*(compiled(f, x) for x in inputs))
     ms = timing.race(dict(enumerate(calls)), rounds, turn=0.05)
     held = [2 * x.nbytes + size for x, size in zip(inputs, temporaries)]
@@ -137,6 +175,16 @@ def main(argv=None, image=IMAGE, volume=VOLUME, audio=AUDIO, rates=RATES):
     means = map(statistics.geometric_mean, list(zip(*rows))[1:])
     timing.show([["vs SciPy", *inputs], *rows, ["geometric mean", *means]])
 
+    if (cv := contenders.peer("cv2")) and any(by_opencv(cv, name) for name in names):
+        images = {kind: x for kind, x in inputs.items() if x.ndim == 2}
+        rows = [
+            [name, *(beside_opencv(name, theirs, x, args.rounds) for x in images.values())]
+            for name in names
+            if (theirs := by_opencv(cv, name))
+        ]
+        means = map(statistics.geometric_mean, list(zip(*rows))[1:])
+        timing.show([[f"vs OpenCV {cv.__version__}", *images], *rows, ["geometric mean", *means]])
+
     rows = [["vs SciPy", "upfirdn", "resample_poly"]]
     for up, down in tqdm(rates, unit="rate"):
         calls = resamplers(up, down).items()
@@ -145,19 +193,26 @@ def main(argv=None, image=IMAGE, volume=VOLUME, audio=AUDIO, rates=RATES):
     timing.show(rows)
 
     grown = {
-        f"{name}, {kind}": (functools.partial(filters(len(shape))[name], compat.ndimage), shape)
+        f"{name}, {kind}": (
+            functools.partial(filters(len(shape))[name], compat.ndimage),
+            shape,
+            blobs if name.startswith("binary") else array,
+        )
         for name, kind, shape in [
             ("gaussian_filter", "volume", volume),
             ("maximum_filter", "image", image),
             ("median_filter", "image", image),
+            ("gaussian_laplace", "volume", volume),
+            ("black_tophat", "image", image),
+            ("binary_fill_holes", "image", image),
         ]
         if name in names
     }
     resample = resamplers(*rates[0])["resample_poly"]
-    grown["resample_poly, audio"] = functools.partial(resample, compat.signal), audio
-    grown["a plain copy, image"] = (lambda x: x + 1), image
+    grown["resample_poly, audio"] = functools.partial(resample, compat.signal), audio, array
+    grown["a plain copy, image"] = (lambda x: x + 1), image, array
     rows = [[name, *growth(*case, args.rounds)] for name, case in grown.items()]
-    timing.show([["at 10x the size", "ms", "grows", "compile, s", "grows", "memory grows"], *rows])
+    timing.show([GROWTH, *rows])
 
 
 if __name__ == "__main__":

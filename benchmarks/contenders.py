@@ -95,10 +95,14 @@ def chosen_layers(parser, args, factor=None):
     return [sized(layer, factor) for layer in layers]
 
 
+def peer(name):
+    """That library, if it is installed and would run on the same device as JAX."""
+    usable = jax.default_backend() == "cpu" and importlib.util.find_spec(name)
+    return importlib.import_module(name) if usable else None
+
+
 def pytorch():
-    """PyTorch, if it is installed and would run on the same device as JAX."""
-    usable = jax.default_backend() == "cpu" and importlib.util.find_spec("torch")
-    return importlib.import_module("torch") if usable else None
+    return peer("torch")
 
 
 def channels_first(x, kernel, dy):

@@ -1,4 +1,4 @@
-"""Times `compat.image.resize` against JAX's in training, and on a frame against PyTorch."""
+"""Times `compat.image.resize` against JAX's in training, and on a frame against its peers."""
 
 import functools
 
@@ -61,6 +61,17 @@ def frame(rng, given, size, rounds):
     return row
 
 
+def beside_opencv(cv, rng, given, size, rounds):
+    """Channels last, with no antialiasing. OpenCV's cubic is PyTorch's."""
+    x, row = rng.standard_normal((*given, 3), np.float32), [f"{given} to {size}"]
+    for method, flag in {"linear": cv.INTER_LINEAR, "cubic-pytorch": cv.INTER_CUBIC}.items():
+        f = functools.partial(image.resize, shape=(*size, 3), method=method, antialias=False)
+        calls = {"jaxconv": functools.partial(jax.jit(f), jnp.asarray(x))}
+        calls["OpenCV"] = functools.partial(cv.resize, x, size[::-1], interpolation=flag)
+        row.append(speedup(calls, rounds))
+    return row
+
+
 def main(maps=MAPS, frames=FRAMES, rounds=5):
     rng = np.random.default_rng(0)
     timing.show([["training, vs JAX", *METHODS], *(training(rng, *each, rounds) for each in maps)])
@@ -68,6 +79,9 @@ def main(maps=MAPS, frames=FRAMES, rounds=5):
         names = [mode + ", antialiased" * antialias for mode, antialias in MODES]
         rows = (frame(rng, *each, rounds) for each in frames)
         print("", timing.table([["an RGB frame, vs PyTorch", *names], *rows]), sep="\n")
+    if cv := contenders.peer("cv2"):
+        rows = (beside_opencv(cv, rng, *each, rounds) for each in frames)
+        print("", timing.table([["an RGB frame, vs OpenCV", "linear", "cubic"], *rows]), sep="\n")
 
 
 if __name__ == "__main__":

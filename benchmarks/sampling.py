@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from benchmarks import contenders, timing
+from benchmarks.beside_scipy import GROWTH, array, growth
 from jaxconv.compat import torch as F
 
 # the input's shape, and the mode
@@ -16,7 +17,6 @@ WARPS = [
     ((4, 256, 32, 32), "bilinear"),
     ((1, 3, 1024, 1024), "bilinear"),
     ((4, 3, 256, 256), "bicubic"),
-    ((4, 3, 256, 256), "nearest"),
     ((2, 4, 64, 64, 64), "bilinear"),
 ]
 
@@ -41,25 +41,34 @@ def torch_calls(torch, mode, given):
     return {"forward": torch.no_grad()(lambda: f().numpy()), "train": train}
 
 
-def main(warps=WARPS, rounds=5):
-    rows, torch = (
-        [["input", "forward, ms", "vs PyTorch", "training, ms", "vs PyTorch"]],
-        contenders.pytorch(),
+def row(shape, mode, rounds):
+    torch, given, cells = contenders.pytorch(), arrays(shape), [f"{shape}, {mode}"]
+    ours = contenders.jax_calls(functools.partial(F.grid_sample, mode=mode), given)
+    for kind, call in ours.items():
+        calls = {"jaxconv": call} | (
+            {"PyTorch": torch_calls(torch, mode, given)[kind]} if torch else {}
+        )
+        # Rounding can move a point across a pixel, where the grid's gradient jumps.
+        results = {name: jax.tree.leaves(f())[:2] for name, f in calls.items()}
+        timing.check_agreement(shape, results, 1e-3)
+        ms = timing.race(calls, rounds)
+        cells += [ms["PyTorch"] / ms["jaxconv"] if torch else "-", ms["jaxconv"]]
+    return cells
+
+
+def warp_step(x):
+    """A step on the grid that the image's own values shake."""
+    grid = (
+        F.affine_grid(np.eye(2, 3, dtype="f")[None], x.shape) + x[:, :2].transpose(0, 2, 3, 1) / 1e5
     )
-    for shape, mode in warps:
-        given = arrays(shape)
-        ours = contenders.jax_calls(functools.partial(F.grid_sample, mode=mode), given)
-        rows.append([f"{shape}, {mode}"])
-        for kind, call in ours.items():
-            calls = {"jaxconv": call} | (
-                {"PyTorch": torch_calls(torch, mode, given)[kind]} if torch else {}
-            )
-            # Rounding can move a point across a pixel, where the grid's gradient jumps.
-            results = {name: jax.tree.leaves(f())[:2] for name, f in calls.items()}
-            timing.check_agreement(shape, {} | results, 1e-3) if mode != "nearest" else None
-            ms = timing.race(calls, rounds)
-            rows[-1] += [ms["jaxconv"], ms["PyTorch"] / ms["jaxconv"] if torch else "-"]
-    timing.show(rows)
+    return contenders.training_step(F.grid_sample)(x, grid, x)
+
+
+def main(warps=WARPS, image=(256, 256), rounds=5):
+    header = ["input", "forward, vs PyTorch", "ms", "training, vs PyTorch", "ms"]
+    timing.show([header, *(row(shape, mode, rounds) for shape, mode in warps)])
+    grown = growth(warp_step, image, lambda size: array((1, 16, *size)), rounds)
+    timing.show([GROWTH, ["a step of 16 channels", *grown]])
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from benchmarks import (
     programs,
     quantized,
     resizing,
+    sampling,
     scaling,
     stencils,
     streaming,
@@ -117,6 +118,7 @@ def test_layer_benchmark_on_another_shapes_file(tmp_path, capsys):
         (filters, {"filters": [((20, 17), (4, 3))], "banks": [((2, 50, 3), 8)]}, 2),
         (stencils, {"cases": {"small": (stencils.scanned(stencils.bilateral, 3), [(6, 5, 1)])}}, 1),
         (quantized, {"layers": [SMALL]}, 2),
+        (sampling, {"warps": [((2, 3, 6, 5), "bicubic")], "image": (6, 5)}, 2),
         (deform, {"layers": {"small": (2, 4, 6, 2)}}, 1),
     ],
 )
@@ -129,7 +131,8 @@ def test_benchmark_agrees_with_its_peers_and_prints_a_table(benchmark, arguments
 def test_the_filters_are_timed_beside_scipy(capsys):
     sizes = {"image": (9, 8), "volume": (5, 4, 6), "audio": (300,), "rates": [(3, 2)]}
     beside_scipy.main(["--filter=median", "--rounds=1"], **sizes)
-    assert len(re.findall(r"\| +[\d.]+ \|$", capsys.readouterr().out, re.MULTILINE)) == 6
+    rows = 6 + 2 * bool(contenders.peer("cv2"))
+    assert len(re.findall(r"\| +[\d.]+ \|$", capsys.readouterr().out, re.MULTILINE)) == rows
 
 
 @pytest.mark.sweep
