@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.loops import Index, plus, positions, read, repeat, times, unravel, write
-from jaxconv._spec.sizes import Shape, ceil_div, is_symbolic
+from jaxconv._spec import Shape, ceil_div, is_symbolic
 
 
 @dataclasses.dataclass(frozen=True)

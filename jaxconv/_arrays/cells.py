@@ -12,9 +12,7 @@ from jaxconv._arrays import gemm
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.loops import interleave, materialize, read, write
 from jaxconv._arrays.padding import crop, pad_zeros
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Op, Task
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Geometry, Op, Shape, Task
 
 
 def cell(g: Geometry) -> Shape:

@@ -17,9 +17,7 @@ from jax import Array, lax
 from jaxconv._arrays.blocks import Block
 from jaxconv._arrays.loops import Index, materialize, plus, positions, times, unravel, within
 from jaxconv._arrays.padding import pad_zeros
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Task
-from jaxconv._spec.sizes import INDEX_LIMIT
+from jaxconv._spec import INDEX_LIMIT, Geometry, Task
 
 
 def take_rows(rows: Array, index: Array) -> Array:

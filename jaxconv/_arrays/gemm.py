@@ -7,8 +7,7 @@ from jax import Array
 from jaxconv._arrays import workarounds
 from jaxconv._arrays.blocks import Block
 from jaxconv._arrays.loops import materialize
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Op, Task
+from jaxconv._spec import Op, Task, dtypes
 
 
 def gemm_type(dtype: np.dtype, p: Task) -> np.dtype:

@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconv._spec.kernel_form import MIRRORED, USUAL, KernelForm
-from jaxconv._spec.problem import Problem, Task
+from jaxconv._spec import MIRRORED, USUAL, KernelForm, Problem, Task
 
 
 def converted(kernel: Array, rank: int, source: KernelForm, target: KernelForm = USUAL) -> Array:

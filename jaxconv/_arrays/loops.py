@@ -11,8 +11,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxconv._arrays.workarounds import as_bits, from_bits, unfused
-from jaxconv._spec.sizes import Shape
-from jaxconv._spec.target import Target
+from jaxconv._spec import Shape, Target
 
 Index = Any  # A Python int where it is known while tracing, else an int32 array.
 

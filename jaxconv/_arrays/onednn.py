@@ -14,9 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.padding import pad_zeros
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.kernel_form import KernelForm
+from jaxconv._spec import Axis, Geometry, KernelForm
 
 MOST_TAPS = 2**13
 MOST_ELEMENTS = 2**28  # Its code holds offsets within an example or a matrix in 32 bits.

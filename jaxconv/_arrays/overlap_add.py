@@ -22,10 +22,7 @@ from jaxconv._arrays.loops import (
     within,
     write,
 )
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Task
-from jaxconv._spec.sizes import Shape, ceil_div
+from jaxconv._spec import Axis, Geometry, Shape, Task, ceil_div
 
 
 def _taps_per_pixel(a: Axis) -> int:

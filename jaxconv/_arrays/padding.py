@@ -9,9 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays import workarounds
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec import Axis, Geometry, ceil_div
 
 
 def pad_zeros(a: Array, amounts: Sequence[tuple[int, int]], first_axis: int = 1) -> Array:

@@ -17,8 +17,7 @@ from jaxconv._arrays.gather import gather_windows, kept
 from jaxconv._arrays.loops import Index, materialize, plus, repeat, times
 from jaxconv._arrays.schedule import Schedule, fit, wide_bytes, workspace
 from jaxconv._arrays.workarounds import as_bits_if_needed, from_bits
-from jaxconv._spec.problem import Task
-from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec import Task, ceil_div
 
 _BLOCKS_PER_STEP = 7
 

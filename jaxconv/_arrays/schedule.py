@@ -6,8 +6,7 @@ from typing import NamedTuple
 from jaxconv._arrays.blocks import Blocks
 from jaxconv._arrays.gemm import gemm_type, reordered_elements
 from jaxconv._arrays.loops import VECTOR
-from jaxconv._spec.problem import Op, Task
-from jaxconv._spec.sizes import MIB, Shape, known
+from jaxconv._spec import MIB, Op, Shape, Task, known
 
 Counts = dict[str, float]  # How often a computation does each named thing.
 

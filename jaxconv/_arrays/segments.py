@@ -10,7 +10,7 @@ from jaxconv._arrays.gather import kept
 from jaxconv._arrays.loops import Index, positions, unravel
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.walk import Taps
-from jaxconv._spec.geometry import Geometry
+from jaxconv._spec import Geometry
 
 
 def steps_since_change(changes: Array) -> Array:

@@ -17,9 +17,7 @@ from jax import Array, lax
 from jaxconv._arrays.blocks import Blocks
 from jaxconv._arrays.loops import Index, materialize, positions, read, repeat, write
 from jaxconv._arrays.workarounds import as_bits, from_bits
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.sizes import Shape, ceil_div
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Shape, Target, ceil_div
 
 Function = Callable[..., Sequence[Array]]
 

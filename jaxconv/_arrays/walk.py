@@ -28,10 +28,7 @@ from jaxconv._arrays.loops import (
 )
 from jaxconv._arrays.overlap_add import terms_per_pixel
 from jaxconv._arrays.padding import crop, pad_zeros, padded, source
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import known
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Geometry, Target, known
 
 
 class Taps(NamedTuple):

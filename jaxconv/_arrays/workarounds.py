@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxconv._spec import dtypes
-from jaxconv._spec.target import Target
+from jaxconv._spec import Target, dtypes
 
 _OLD_JAX = jax.__version_info__ < (0, 12)
 

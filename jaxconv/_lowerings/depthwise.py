@@ -19,7 +19,7 @@ from jaxconv._arrays.overlap_add import sum_over_windows, terms_per_pixel
 from jaxconv._arrays.schedule import Counts, Schedule, running_total_bytes, wide_bytes
 from jaxconv._arrays.walk import Taps, placed, worth_placing
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._spec.problem import Op, Problem, Task
+from jaxconv._spec import Op, Problem, Task
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks, changes: Any = None) -> Array:

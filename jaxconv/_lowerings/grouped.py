@@ -13,7 +13,7 @@ from jaxconv._arrays.schedule import Counts, Schedule, padded_bytes, running_tot
 from jaxconv._arrays.walk import Taps, row_length, walk
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._spec.problem import Op, Problem, Task
+from jaxconv._spec import Op, Problem, Task
 
 _WIDEST = 8
 

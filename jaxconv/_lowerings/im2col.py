@@ -29,8 +29,7 @@ from jaxconv._arrays.schedule import (
     running_total_bytes,
 )
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._spec.problem import PASSES, Op, Problem, Task
-from jaxconv._spec.sizes import known
+from jaxconv._spec import PASSES, Op, Problem, Task, known
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks, im2col: Any) -> Array:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from jax import Array
 
 from jaxconv._arrays.schedule import Counts, Schedule
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Op, Problem, Task
+from jaxconv._spec import Op, Problem, Task, dtypes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

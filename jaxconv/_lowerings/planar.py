@@ -20,12 +20,19 @@ from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._arrays.schedule import Counts, Schedule, column_schedule, gemm_counts
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.phases import Phases
-from jaxconv._spec.problem import PASSES, Op, Problem, Task
-from jaxconv._spec.sizes import Shape, ceil_div, known
-from jaxconv._spec.target import Target
+from jaxconv._spec import (
+    PASSES,
+    Axis,
+    Geometry,
+    Op,
+    Phases,
+    Problem,
+    Shape,
+    Target,
+    Task,
+    ceil_div,
+    known,
+)
 
 _UNROLL = 32
 

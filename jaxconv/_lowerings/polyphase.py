@@ -21,9 +21,7 @@ from jaxconv._arrays.gather import take_pixels
 from jaxconv._arrays.loops import Index, interleave, materialize, positions, read, sum_terms, write
 from jaxconv._arrays.schedule import Counts, Schedule, gemm_counts, positions_in, workspace
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._spec.phases import Phases
-from jaxconv._spec.problem import Op, Task
-from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec import Op, Phases, Task, ceil_div
 
 
 def kernel_grad(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:

@@ -12,10 +12,7 @@ from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.options import Window, choice, integer
 from jaxconv._planner.choose import check_algorithm
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Op, Problem
-from jaxconv._spec.sizes import is_symbolic
+from jaxconv._spec import Geometry, Op, Problem, dtypes, is_symbolic
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import axis_paddings, is_sequence, per_axis, require_static
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Axis, Shape, dtypes
 
 
 class PackedState(NamedTuple):

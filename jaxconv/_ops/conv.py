@@ -13,8 +13,7 @@ from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
 from jaxconv._primitive import autodiff
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import ROLES, Op, Problem
+from jaxconv._spec import ROLES, Op, Problem, dtypes
 
 
 def conv(

@@ -20,10 +20,8 @@ from jaxconv._planner.autotune import default_device
 from jaxconv._planner.choose import plan
 from jaxconv._planner.plan import Plan
 from jaxconv._primitive.operation import parts_per_axis
+from jaxconv._spec import MIB, PASSES, PLATFORMS, Problem, Shape, Target, Task
 from jaxconv._spec.dtypes import are_mixed_bytes, wider
-from jaxconv._spec.problem import PASSES, Problem, Task
-from jaxconv._spec.sizes import MIB, Shape
-from jaxconv._spec.target import PLATFORMS, Target
 
 _PLATFORMS = {name: name for name in PLATFORMS} | {"cuda": "gpu", "rocm": "gpu"}
 

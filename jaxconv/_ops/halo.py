@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays.padding import continuation, lead_in
-from jaxconv._spec.axis import Axis
+from jaxconv._spec import Axis
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

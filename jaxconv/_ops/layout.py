@@ -9,10 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._ops.options import choice
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.kernel_form import KernelForm
-from jaxconv._spec.problem import Op, Problem
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Geometry, KernelForm, Op, Problem, Shape
 
 _NO_CHANNELS = (
     " For arrays with no channel axes, call jaxconv.compat.signal.correlate(x, kernel, 'valid')."

@@ -8,9 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import INDEX_LIMIT, Shape, is_symbolic
+from jaxconv._spec import INDEX_LIMIT, Axis, Geometry, Shape, is_symbolic
 
 _MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 _NUMPY_MODES = {"constant": "zeros", "edge": "replicate", "wrap": "circular"}

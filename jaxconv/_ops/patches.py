@@ -14,8 +14,7 @@ from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Window, choice, sizes
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import autodiff
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Op, Problem
+from jaxconv._spec import Op, Problem, dtypes
 
 
 def im2col(

@@ -16,12 +16,8 @@ from jaxconv._ops.operands import as_array
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import autodiff, windowed
 from jaxconv._primitive.operation import split_axes
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
+from jaxconv._spec import Axis, Geometry, Problem, Target, dtypes
 from jaxconv._spec.dtypes import INT32
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Problem
-from jaxconv._spec.target import Target
 
 
 def quantized_conv(

@@ -22,9 +22,7 @@ from jaxconv._ops.operands import as_array, in_leaf
 from jaxconv._ops.programs import compiled, either
 from jaxconv._primitive import autodiff, narrow
 from jaxconv._primitive.operation import gathered
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import MIB, known
+from jaxconv._spec import MIB, Geometry, dtypes, known
 
 Carry = TypeVar("Carry")
 

@@ -17,10 +17,7 @@ from jaxconv._ops.names import Algorithm, LayoutName, Padding, PaddingMode, PerA
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Window
 from jaxconv._primitive import autodiff, widening
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Op, Problem
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Geometry, Op, Problem, Shape, dtypes
 
 
 def sharded_conv(

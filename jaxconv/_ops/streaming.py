@@ -20,7 +20,7 @@ from jaxconv._ops.operands import as_array
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import autodiff
 from jaxconv._primitive.operation import gathered, sharded_like
-from jaxconv._spec.problem import Op, Problem
+from jaxconv._spec import Op, Problem
 
 
 def causal_conv_step(

@@ -12,7 +12,7 @@ from jaxconv._arrays.loops import UNROLL
 from jaxconv._arrays.schedule import column_schedule
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner.common_rules import HOLES, PATCHES, SPLIT_IMAGES, Rule
-from jaxconv._spec.problem import Op, Task
+from jaxconv._spec import Op, Task
 
 
 def _unusual_depthwise(p: Task) -> bool:

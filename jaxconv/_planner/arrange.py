@@ -9,11 +9,7 @@ from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner import rewrites, shards, slicing
 from jaxconv._planner.packed_windows import packed_windows
 from jaxconv._planner.plan import Plan
-from jaxconv._spec import dtypes
-from jaxconv._spec.kernel_form import USUAL, KernelForm
-from jaxconv._spec.problem import PASSES, ROLES, Op, Problem, Task
-from jaxconv._spec.sizes import Shape
-from jaxconv._spec.target import Target
+from jaxconv._spec import PASSES, ROLES, USUAL, KernelForm, Op, Problem, Shape, Target, Task, dtypes
 
 
 @functools.lru_cache(maxsize=8)  # Each rule and each lowering asks.

@@ -12,8 +12,7 @@ import numpy as np
 
 from jaxconv._planner import stored_timings, timing
 from jaxconv._planner.plan import Plan
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import ROLES, Task
+from jaxconv._spec import ROLES, Task, dtypes
 
 _CLEAR_WIN = 0.9  # The rule's choice stays unless another takes at most this share of its time.
 

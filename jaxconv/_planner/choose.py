@@ -10,9 +10,7 @@ from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner import accelerator_rules, autotune, cpu_rules, onednn_guard, prices
 from jaxconv._planner.arrange import arrange, fits, on_one_shard, simplified
 from jaxconv._planner.plan import Plan
-from jaxconv._spec.problem import PASSES, Problem, Task
-from jaxconv._spec.sizes import Shape, is_symbolic, known
-from jaxconv._spec.target import Target
+from jaxconv._spec import PASSES, Problem, Shape, Target, Task, is_symbolic, known
 
 _RULES = {"cpu": cpu_rules.RULES, "gpu": accelerator_rules.GPU}
 

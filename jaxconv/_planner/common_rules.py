@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxconv._spec.problem import PASSES, Task
+from jaxconv._spec import PASSES, Task
 
 
 class Rule(NamedTuple):

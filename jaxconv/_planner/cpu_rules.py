@@ -2,7 +2,7 @@
 
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner.common_rules import HOLES, PATCHES, SPLIT_IMAGES, Rule
-from jaxconv._spec.problem import Task
+from jaxconv._spec import Task
 
 
 def _planar_patches(p: Task) -> bool:

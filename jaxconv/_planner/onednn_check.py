@@ -14,10 +14,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 
 from jaxconv._arrays import onednn
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.kernel_form import KernelForm
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Axis, Geometry, KernelForm, Shape
 
 _ROWS, _COLUMNS = Axis(9, 2, 2, 1, 1, 0), Axis(20, 3, 1, 2, 3, 1)
 _PLANE = Geometry((_ROWS, _COLUMNS))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jaxlib.version
 
 from jaxconv._planner.stored_timings import cache_folder
-from jaxconv._spec.target import Target
+from jaxconv._spec import Target
 
 _TIME_LIMIT = 30  # seconds for the check
 

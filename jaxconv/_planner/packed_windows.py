@@ -12,8 +12,7 @@ from jaxconv._arrays.overlap_add import overlap_add_blocks
 from jaxconv._arrays.schedule import Counts, running_total_bytes, workspace
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._planner.rewrites import Compute, Rewrite
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Op, Task
+from jaxconv._spec import Geometry, Op, Task
 
 
 def packed_windows(p: Task) -> Rewrite:

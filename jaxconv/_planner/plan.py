@@ -13,9 +13,7 @@ from jaxconv._arrays.loops import materialize
 from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.registry import LOWERINGS
 from jaxconv._planner.rewrites import Rewrite
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import PASSES, ROLES, Op, Task
-from jaxconv._spec.sizes import MIB, Shape
+from jaxconv._spec import MIB, PASSES, ROLES, Op, Shape, Task, dtypes
 
 
 @dataclasses.dataclass(frozen=True)

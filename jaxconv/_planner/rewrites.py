@@ -11,8 +11,7 @@ from jaxconv._arrays.blocks import Block
 from jaxconv._arrays.gather import gather_windows
 from jaxconv._arrays.loops import branch, materialize
 from jaxconv._arrays.schedule import Counts, fit, wide_bytes, workspace
-from jaxconv._spec.kernel_form import USUAL
-from jaxconv._spec.problem import Op, Task
+from jaxconv._spec import USUAL, Op, Task
 
 Compute = Callable[..., Array]
 

@@ -8,8 +8,7 @@ sharding of the axis lands on `shards`, which the lowering sees only through `vm
 import dataclasses
 import math
 
-from jaxconv._spec.sizes import INDEX_LIMIT, Shape, is_symbolic, known
-from jaxconv._spec.target import Target
+from jaxconv._spec import INDEX_LIMIT, Shape, Target, is_symbolic, known
 
 
 def split_batch(batch: Shape, devices: int, rows: int) -> Shape:

@@ -9,9 +9,7 @@ from jax import Array
 from jaxconv._arrays.schedule import Counts
 from jaxconv._arrays.slices import Along, Cut
 from jaxconv._planner.rewrites import Compute, Rewrite
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import ROLES, Task
+from jaxconv._spec import ROLES, Axis, Geometry, Task
 
 
 def _cut(p: Task, axis: int) -> Cut:

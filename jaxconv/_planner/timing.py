@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Shape
 
 _HOPELESS = 3  # A program this many times slower than the best gets no further rounds.
 _BURST_SECONDS, _LONGEST_BURST = 0.005, 32

@@ -17,8 +17,7 @@ from jax.interpreters import ad
 from jaxconv._primitive import widening
 from jaxconv._primitive.operation import bind, primitive, sharded_like
 from jaxconv._primitive.vjp_rules import WITH_CUSTOM_VJP
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Problem
+from jaxconv._spec import Problem, dtypes
 
 
 def apply(p: Problem, *operands: Array) -> Array:

@@ -8,8 +8,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import Offloadable, Recompute
 from jax.extend.core import JaxprEqn
 
-from jaxconv._spec.geometry import channels_last_numbers
-from jaxconv._spec.problem import PASSES, Op, Problem
+from jaxconv._spec import PASSES, Op, Problem, channels_last_numbers
 
 
 def follow_policy(

@@ -13,8 +13,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jaxconv._arrays.slices import Function
-from jaxconv._spec import dtypes
-from jaxconv._spec.target import PLATFORMS, Target
+from jaxconv._spec import PLATFORMS, Target, dtypes
 
 
 def register(primitive: Primitive, build: Callable[..., Function]) -> None:

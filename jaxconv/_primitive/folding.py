@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._arrays import kernels
-from jaxconv._spec.kernel_form import USUAL
-from jaxconv._spec.problem import Problem
+from jaxconv._spec import USUAL, Problem
 
 
 def into_channels(

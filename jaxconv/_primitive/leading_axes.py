@@ -10,9 +10,7 @@ from jax import Array
 
 from jaxconv._arrays.slices import Along, Cut, Function
 from jaxconv._planner.shards import rest
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.sizes import Shape, is_symbolic
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Shape, Target, is_symbolic
 
 
 class Mapped(NamedTuple):

@@ -20,10 +20,7 @@ from jaxconv._planner import shards
 from jaxconv._planner.choose import plan
 from jaxconv._primitive import checkpoint, compiling, folding, widening
 from jaxconv._primitive.leading_axes import Mapped, over_axis, over_shards
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import PASSES, Op, Problem
-from jaxconv._spec.sizes import is_symbolic
-from jaxconv._spec.target import Target
+from jaxconv._spec import PASSES, Op, Problem, Target, dtypes, is_symbolic
 
 primitive = Primitive("jaxconv")
 

@@ -13,7 +13,7 @@ import jax
 from jax import Array
 
 from jaxconv._primitive.operation import bind, sharded_like
-from jaxconv._spec.problem import Op, Problem
+from jaxconv._spec import Op, Problem
 
 Run = Callable[..., Array]
 

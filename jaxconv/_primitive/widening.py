@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import PASSES, Problem
+from jaxconv._spec import PASSES, Problem, dtypes
 
 
 def widen(p: Problem, role: str, a: Array, across_devices: bool = False) -> tuple[Problem, Array]:

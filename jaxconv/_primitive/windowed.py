@@ -15,10 +15,7 @@ from jaxconv._primitive import autodiff
 from jaxconv._primitive.leading_axes import Mapped
 from jaxconv._primitive.operation import sharded_like
 from jaxconv._primitive.windowed_operation import Cell, Program, Windowed, bind, primitive
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape
-from jaxconv._spec.target import Target
+from jaxconv._spec import Geometry, Shape, Target, dtypes
 
 
 def run(

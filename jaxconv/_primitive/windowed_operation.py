@@ -25,12 +25,7 @@ from jaxconv._planner import shards
 from jaxconv._primitive import checkpoint, compiling
 from jaxconv._primitive.leading_axes import Mapped, over_axis, over_shards
 from jaxconv._primitive.operation import parts_per_axis, require_whole
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Problem
-from jaxconv._spec.sizes import Shape, known
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Geometry, Problem, Shape, Target, dtypes, known
 
 primitive = Primitive("jaxconv_windowed")
 primitive.multiple_results = True

@@ -13,7 +13,7 @@ import jax
 
 from jaxconv._arrays.gather import along_axis
 from jaxconv._primitive import windowed
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Shape
 
 Params = dict[str, Any]
 

@@ -12,11 +12,7 @@ from jax.extend import core
 
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive.operation import parts_per_axis
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape, is_symbolic
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Geometry, Shape, Target, dtypes, is_symbolic
 from jaxconv._windows.pool import Pool
 
 NAMES = {

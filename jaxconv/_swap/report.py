@@ -12,7 +12,7 @@ from jaxconv._ops.explain import Explanation
 from jaxconv._ops.table import Table
 from jaxconv._planner.autotune import default_device
 from jaxconv._primitive import operation
-from jaxconv._spec.target import Target
+from jaxconv._spec import Target
 from jaxconv._swap import pooling
 from jaxconv._swap.replacement import Replacer, Site
 

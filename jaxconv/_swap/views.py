@@ -18,8 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jaxconv._primitive import operation
-from jaxconv._spec.geometry import channels_last_numbers
-from jaxconv._spec.sizes import Shape, is_symbolic
+from jaxconv._spec import Shape, channels_last_numbers, is_symbolic
 from jaxconv._swap.axis_rules import RULES, Params, stored
 from jaxconv._swap.trace import Callback, intercepting, wrap
 

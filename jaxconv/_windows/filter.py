@@ -20,10 +20,7 @@ from jaxconv._arrays.padding import extend, padded
 from jaxconv._arrays.walk import long_rows
 from jaxconv._primitive import windowed
 from jaxconv._primitive.operation import gathered
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Geometry, Target, dtypes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxconv._arrays import own_calls
 from jaxconv._arrays.loops import positions, unravel
-from jaxconv._spec.geometry import Geometry
+from jaxconv._spec import Geometry
 
 _NO_PIXEL = np.int32(2**31 - 1)  # The number of the padding, which so loses every tie.
 

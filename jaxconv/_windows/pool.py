@@ -21,11 +21,7 @@ from jaxconv._arrays.padding import extend, extend_transpose
 from jaxconv._arrays.walk import long_rows
 from jaxconv._arrays.workarounds import library_is_right
 from jaxconv._primitive import windowed
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Geometry, Shape, Target, dtypes
 from jaxconv._windows import reductions
 
 # In units of one tap on a long row: storing an element of a stage's result, and a tap whose stride

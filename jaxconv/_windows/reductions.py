@@ -20,11 +20,7 @@ from jaxconv._arrays.overlap_add import sum_over_windows, terms_per_pixel
 from jaxconv._arrays.padding import pad_zeros, padded
 from jaxconv._arrays.walk import Taps, placed, walk, worth_placing
 from jaxconv._arrays.workarounds import library_is_right
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import ceil_div
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Geometry, Target, ceil_div, dtypes
 from jaxconv._windows import large_windows
 
 

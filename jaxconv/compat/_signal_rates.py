@@ -15,9 +15,7 @@ from jaxconv._ops.filters.signals import MODES, at_rate, unless_zero
 from jaxconv._ops.names import Values
 from jaxconv._ops.operands import converted
 from jaxconv._ops.options import choice, integer
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.sizes import INDEX_LIMIT, ceil_div
+from jaxconv._spec import INDEX_LIMIT, Axis, ceil_div, dtypes
 from jaxconv.compat._scipy import drop_in, original
 
 _BACKGROUNDS: dict[str, Any] = {"mean": jnp.mean, "median": jnp.median}

@@ -12,8 +12,7 @@ from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import choice, sizes
 from jaxconv._ops.programs import compiled
 from jaxconv._ops.sampling.grid import FAR, Method, sampled
-from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Shape, dtypes
 from jaxconv.compat._torch_options import check_ndim, spatial_size
 
 

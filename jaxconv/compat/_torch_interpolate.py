@@ -14,8 +14,7 @@ from jaxconv._ops.options import each_axis, per_axis
 from jaxconv._ops.programs import compiled
 from jaxconv._ops.resample import adaptive, band
 from jaxconv._ops.resample.steps import resample
-from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Shape, dtypes
 from jaxconv.compat._torch_options import Ints, check_ndim, spatial_size
 
 _ANY_RANK = ("nearest", "nearest-exact", "area")

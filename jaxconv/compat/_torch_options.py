@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxconv._ops.names import Operand
 from jaxconv._ops.options import per_axis
-from jaxconv._spec.sizes import Shape, is_symbolic
+from jaxconv._spec import Shape, is_symbolic
 
 Ints = int | Sequence[int]
 

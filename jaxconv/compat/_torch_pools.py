@@ -12,9 +12,7 @@ from jaxconv._ops.options import Window, each_axis, integer, sizes
 from jaxconv._ops.pool.functions import indices, maximum, mean
 from jaxconv._ops.pool.unpool import unpool
 from jaxconv._ops.resample import adaptive
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import INDEX_LIMIT, Shape, ceil_div
+from jaxconv._spec import INDEX_LIMIT, Axis, Geometry, Shape, ceil_div
 from jaxconv.compat._torch_options import Ints, check_ndim, ints, spatial_size, window_options
 
 

@@ -16,8 +16,7 @@ from jaxconv._ops.options import integer
 from jaxconv._ops.programs import compiled
 from jaxconv._ops.resample import band
 from jaxconv._ops.resample.steps import resample
-from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import Shape, is_symbolic
+from jaxconv._spec import Shape, dtypes, is_symbolic
 
 __all__ = ["resize"]
 

@@ -26,8 +26,7 @@ from jaxconv._ops.names import Algorithm, Operand
 from jaxconv._ops.operands import as_array, converted
 from jaxconv._ops.options import per_axis
 from jaxconv._ops.patches import im2col
-from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import is_symbolic
+from jaxconv._spec import dtypes, is_symbolic
 
 __all__ = [
     "conv",

@@ -21,8 +21,7 @@ from jaxconv._ops.filters.signals import convolved, unless_zero
 from jaxconv._ops.names import Values
 from jaxconv._ops.operands import converted
 from jaxconv._ops.programs import compiled
-from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Shape, dtypes
 from jaxconv.compat._scipy import drop_in, original
 from jaxconv.compat._signal_rates import resample_poly, upfirdn
 from jaxconv.compat._variants import variant

@@ -21,8 +21,7 @@ from jaxconv._ops.names import Algorithm, Operand
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Window, choice
 from jaxconv._ops.patches import col2im, im2col
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
+from jaxconv._spec import Axis, dtypes
 from jaxconv.compat import _torch_pools as pools
 from jaxconv.compat._torch_grids import affine_grid, grid_sample
 from jaxconv.compat._torch_interpolate import interpolate

@@ -18,11 +18,7 @@ from jaxconv._arrays.schedule import Counts, Schedule, column_schedule, gemm_cou
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._lowerings.banded.runs import Runs
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Op, Task
-from jaxconv._spec.sizes import INDEX_LIMIT, is_symbolic, known
+from jaxconv._spec import INDEX_LIMIT, Axis, Geometry, Op, Task, dtypes, is_symbolic, known
 
 _LARGEST_BAND = 2**22
 

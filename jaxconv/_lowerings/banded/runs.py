@@ -17,11 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxconv._arrays.loops import positions
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.phases import Phases
-from jaxconv._spec.problem import Task
-from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec import Axis, Geometry, Phases, Task, ceil_div
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry, each_of_axes
-from jaxconv._spec.problem import Task
-from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec import Axis, Geometry, Task, ceil_div, each_of_axes
 
 
 def fast_length(least: int) -> int:

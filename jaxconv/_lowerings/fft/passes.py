@@ -20,10 +20,7 @@ from jaxconv._arrays.schedule import Counts, Schedule, fit, positions_in, worksp
 from jaxconv._arrays.workarounds import fft_gathers_batch
 from jaxconv._lowerings.fft.frames import Frames, cheapest_frames
 from jaxconv._lowerings.interface import Lowering
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Op, Task
-from jaxconv._spec.sizes import Shape, is_symbolic
+from jaxconv._spec import Geometry, Op, Shape, Task, dtypes, is_symbolic
 
 _FEW = 4  # Up to this many terms, a fused sum is faster than one small GEMM for each frequency.
 

@@ -11,8 +11,8 @@ from jax import Array, lax
 from jaxconv._arrays import onednn
 from jaxconv._arrays.gemm import as_int8
 from jaxconv._arrays.padding import pad_zeros
+from jaxconv._spec import Geometry
 from jaxconv._spec.dtypes import FLOAT32, INT32
-from jaxconv._spec.geometry import Geometry
 
 # No sum can be rounded if the magnitudes of one feature's weights add up to this at most.
 _TOTAL_WEIGHT = 2**24 // 255

@@ -10,10 +10,7 @@ from jax import Array
 from jaxconv._arrays import kernels, onednn
 from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._lowerings.onednn import eight_bits
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.problem import Problem, Task
-from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec import Axis, Problem, Task, ceil_div, dtypes
 
 BFLOAT16, UINT8 = np.dtype(jnp.bfloat16), np.dtype(np.uint8)
 

@@ -20,12 +20,7 @@ from jaxconv._arrays.loops import interleave
 from jaxconv._arrays.schedule import Counts, Schedule
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._lowerings.onednn import forward
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.kernel_form import USUAL, KernelForm
-from jaxconv._spec.phases import Phases
-from jaxconv._spec.problem import Op, Task
-from jaxconv._spec.sizes import Shape, ceil_div
+from jaxconv._spec import USUAL, Axis, Geometry, KernelForm, Op, Phases, Shape, Task, ceil_div
 
 
 class _Run(NamedTuple):

@@ -29,11 +29,7 @@ from jaxconv._arrays.schedule import (
 )
 from jaxconv._arrays.workarounds import as_bits_if_needed, from_bits
 from jaxconv._lowerings.onednn.forward import LANES, is_depthwise
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Task
-from jaxconv._spec.sizes import Shape, ceil_div
+from jaxconv._spec import Axis, Geometry, Shape, Task, ceil_div, dtypes
 
 
 def compute(x: Array, dy: Array, p: Task, blocks: Blocks) -> Array:

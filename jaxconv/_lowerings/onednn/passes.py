@@ -3,9 +3,7 @@
 from jaxconv._arrays import onednn
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.onednn import eight_bits, forward, input_grad, kernel_grad
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Op, Task
-from jaxconv._spec.sizes import is_symbolic
+from jaxconv._spec import Op, Task, dtypes, is_symbolic
 
 # An input gradient is planned phase by phase, and each of its parts is a call to compile.
 _LONGEST_STRIDE, _MOST_PARTS = 4096, 64

@@ -18,9 +18,7 @@ from jaxconv._arrays.schedule import Counts, Schedule, fit, gemm_counts, workspa
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.winograd.cook_toom import MAX_TILE
 from jaxconv._lowerings.winograd.tiling import cheapest_tiling, transform
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Op, Problem, Task
-from jaxconv._spec.sizes import ceil_div, known
+from jaxconv._spec import Op, Problem, Task, ceil_div, dtypes, known
 
 
 def forward(x: Array, kernel: Array, p: Task, blocks: Blocks, by_onednn: bool = False) -> Array:

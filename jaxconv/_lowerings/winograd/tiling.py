@@ -16,8 +16,7 @@ from jaxconv._arrays.blocks import Block
 from jaxconv._arrays.gather import take_pixels
 from jaxconv._arrays.loops import materialize, positions
 from jaxconv._lowerings.winograd import cook_toom
-from jaxconv._spec.problem import Task
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Shape, Task
 
 
 def transform(matrix: np.ndarray, a: Array, p: Task) -> Array:

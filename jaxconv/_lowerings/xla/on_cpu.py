@@ -3,9 +3,7 @@
 from jaxconv._arrays.kernels import mirrored_weights, moved_weights
 from jaxconv._arrays.loops import VECTOR
 from jaxconv._arrays.schedule import Counts, Schedule
-from jaxconv._spec import dtypes
-from jaxconv._spec.problem import Op, Task
-from jaxconv._spec.sizes import MIB, ceil_div
+from jaxconv._spec import MIB, Op, Task, ceil_div, dtypes
 
 
 def has_fast_form(p: Task) -> bool:

@@ -18,10 +18,7 @@ from jaxconv._arrays.schedule import Schedule, padded_bytes
 from jaxconv._arrays.workarounds import apart_from_convolution
 from jaxconv._lowerings.interface import Lowering
 from jaxconv._lowerings.xla import on_cpu
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import channels_last_numbers
-from jaxconv._spec.kernel_form import KernelForm
-from jaxconv._spec.problem import PASSES, ROLES, Op, Task
+from jaxconv._spec import PASSES, ROLES, KernelForm, Op, Task, channels_last_numbers, dtypes
 
 Pairs = list[tuple[int, int]]
 

@@ -14,10 +14,7 @@ from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._ops.filters import extremes
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import windowed
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import INDEX_LIMIT, Shape, ceil_div, known
-from jaxconv._spec.target import Target
+from jaxconv._spec import INDEX_LIMIT, Axis, Geometry, Shape, Target, ceil_div, known
 from jaxconv._windows.filter import without_batch
 
 

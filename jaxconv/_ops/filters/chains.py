@@ -15,11 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxconv._primitive import windowed
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import MIB, known
-from jaxconv._spec.target import Target
+from jaxconv._spec import MIB, Axis, Geometry, Target, dtypes, known
 from jaxconv._windows.filter import without_batch
 
 

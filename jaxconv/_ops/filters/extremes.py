@@ -13,10 +13,7 @@ from jaxconv._ops.filters.ranks import picked
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.pool import functions as pools
 from jaxconv._ops.programs import either
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape
-from jaxconv._spec.target import Target
+from jaxconv._spec import Geometry, Shape, Target, dtypes
 from jaxconv._windows.filter import Filter
 
 _TABLE = 8  # Storing the extremes of runs costs as much as this many taps. It is set by hand.

@@ -13,9 +13,7 @@ from jax import Array
 
 from jaxconv._arrays.loops import Index, entry, materialize
 from jaxconv._arrays.walk import Taps, walk
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.target import Target
+from jaxconv._spec import Geometry, Target, dtypes
 from jaxconv._windows.filter import Filter
 from jaxconv._windows.reductions import collect
 

@@ -10,10 +10,7 @@ from jaxconv._arrays.loops import read
 from jaxconv._arrays.walk import Taps, walk
 from jaxconv._ops.conv import conv
 from jaxconv._primitive import windowed
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape
-from jaxconv._spec.target import Target
+from jaxconv._spec import Geometry, Shape, Target, dtypes
 from jaxconv._windows.filter import Filter
 from jaxconv._windows.pool import Pool
 

@@ -12,10 +12,7 @@ from jax import Array, lax
 from jaxconv._arrays.loops import Index, entry, materialize, positions, read, repeat
 from jaxconv._arrays.padding import pad_zeros
 from jaxconv._arrays.walk import Taps, walk
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape
-from jaxconv._spec.target import Target
+from jaxconv._spec import Geometry, Shape, Target, dtypes
 from jaxconv._windows import large_windows, reductions
 from jaxconv._windows.filter import Filter
 

@@ -14,12 +14,7 @@ from jaxconv._ops.layout import Layout
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import windowed
 from jaxconv._primitive.operation import gathered
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Op
-from jaxconv._spec.sizes import ceil_div
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Geometry, Op, Target, ceil_div, dtypes
 
 _COPIES = {"symmetric": "symmetric", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 MODES = ("constant", *_COPIES, "smooth", "line", "antisymmetric", "antireflect")

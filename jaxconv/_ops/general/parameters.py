@@ -13,10 +13,7 @@ from jax import Array, lax
 from jaxconv._ops.arguments import Compute, Planning
 from jaxconv._ops.general import passes
 from jaxconv._ops.options import per_axis
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape, is_symbolic
+from jaxconv._spec import Axis, Geometry, Shape, dtypes, is_symbolic
 
 Params = dict[str, Any]
 

@@ -12,12 +12,7 @@ from jax import Array, lax
 from jaxconv._ops.arguments import Compute, pass_problem
 from jaxconv._ops.conv import bind_pass
 from jaxconv._ops.layout import Layout
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.kernel_form import USUAL, KernelForm
-from jaxconv._spec.problem import Op
-from jaxconv._spec.sizes import Shape, is_symbolic
+from jaxconv._spec import USUAL, Axis, Geometry, KernelForm, Op, Shape, dtypes, is_symbolic
 
 
 @dataclasses.dataclass(frozen=True)

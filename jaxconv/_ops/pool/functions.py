@@ -11,9 +11,7 @@ from jaxconv._ops.layout import Layout
 from jaxconv._ops.names import LayoutName, Padding, PaddingMode, PerAxis, Sizes
 from jaxconv._ops.operands import as_array
 from jaxconv._ops.programs import compiled
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import is_symbolic
+from jaxconv._spec import Geometry, dtypes, is_symbolic
 from jaxconv._windows.large_windows import pixels
 from jaxconv._windows.pool import Pool, live
 

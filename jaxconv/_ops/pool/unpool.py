@@ -12,10 +12,7 @@ from jaxconv._arrays.loops import positions
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import windowed
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import INDEX_LIMIT, Shape
-from jaxconv._spec.target import Target
+from jaxconv._spec import INDEX_LIMIT, Geometry, Shape, Target, dtypes
 
 
 def unpool(values: Array, indices: Array, size: Shape) -> Array:

@@ -20,11 +20,7 @@ from jaxconv._ops.resample import band
 from jaxconv._ops.resample.steps import resample, uncut
 from jaxconv._primitive import windowed
 from jaxconv._primitive.operation import gathered
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Geometry, Shape, Target, dtypes
 from jaxconv._windows.pool import Pool
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from scipy import sparse  # type: ignore[import-untyped]
 
-from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec import ceil_div
 
 Filter = Callable[[Any], Any]  # From distances in pixels to weights.
 Place = Callable[[Any], Any]  # From the numbers of outputs to where they lie.

@@ -19,11 +19,7 @@ from jaxconv._arrays.means import divided
 from jaxconv._arrays.workarounds import as_bits, from_bits
 from jaxconv._ops.resample.band import Band
 from jaxconv._primitive import windowed
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape, known
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Geometry, Shape, Target, dtypes, known
 
 # Set by hand, in units of one tap on a long row: storing an element, and a tap on a short row.
 _STORED, _SCATTERED = 3, 4

@@ -17,12 +17,7 @@ from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import integer
 from jaxconv._ops.sampling.deform_blocks import Deformation
 from jaxconv._primitive import windowed
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Problem
-from jaxconv._spec.sizes import INDEX_LIMIT
-from jaxconv._spec.target import Target
+from jaxconv._spec import INDEX_LIMIT, Axis, Geometry, Problem, Target, dtypes
 
 
 def deform_conv(

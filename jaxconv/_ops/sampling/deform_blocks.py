@@ -18,10 +18,7 @@ from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.loops import Index, positions, unravel, write
 from jaxconv._arrays.schedule import fit, workspace
 from jaxconv._ops.sampling.sampler import Sampler
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.problem import Problem, Task
-from jaxconv._spec.target import Target
+from jaxconv._spec import Geometry, Problem, Target, Task, dtypes
 
 _store = functools.partial(write, differentiable=True)
 

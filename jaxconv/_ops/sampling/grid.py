@@ -16,11 +16,7 @@ from jaxconv._arrays.loops import materialize, write
 from jaxconv._ops.programs import compiled
 from jaxconv._ops.sampling.sampler import FAR, Sampler
 from jaxconv._primitive import windowed
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Geometry, Shape, Target, dtypes
 
 _store = functools.partial(write, differentiable=True)
 

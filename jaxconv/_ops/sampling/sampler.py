@@ -17,8 +17,7 @@ from jax import Array, lax
 from jaxconv._arrays import padding
 from jaxconv._arrays.gather import kept, take_rows
 from jaxconv._arrays.loops import materialize, positions
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.target import Target
+from jaxconv._spec import Axis, Target
 
 FAR = 2**30  # Outside any image, and within int32.
 

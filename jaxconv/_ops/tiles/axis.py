@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxconv._arrays.gather import take_runs
-from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec import ceil_div
 
 Blend = Literal["gaussian", "uniform", "crop"]
 

@@ -14,8 +14,7 @@ from jaxconv._arrays.padding import pad_zeros
 from jaxconv._ops.layout import Layout
 from jaxconv._ops.tiles.axis import TiledAxis
 from jaxconv._primitive import narrow
-from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Shape, dtypes
 
 # The sums of a result. Those of a 16-bit result are float32, and come with 16-bit zeros that are
 # added at the end. Both then have the same cotangent, so the gradient reads the smaller.

@@ -22,8 +22,7 @@ from jaxconv._ops.tiles.axis import Blend, TiledAxis
 from jaxconv._ops.tiles.batches import Tiles, Total
 from jaxconv._ops.tiles.job import Job, Result
 from jaxconv._primitive import autodiff
-from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import ceil_div
+from jaxconv._spec import ceil_div, dtypes
 
 
 def map_tiles(

@@ -13,8 +13,7 @@ from jax import Array
 from jaxconv._arrays.loops import unravel
 from jaxconv._ops.tiles import scales
 from jaxconv._ops.tiles.batches import Tiles
-from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Shape, dtypes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,7 @@ import numpy as np
 from jaxconv._ops.operands import type_of
 from jaxconv._ops.tiles.batches import Tiles
 from jaxconv._ops.tiles.job import Job, Result
-from jaxconv._spec import dtypes
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Shape, dtypes
 
 
 def run(fn: Any, tiles: Tiles, scale: Any, blend: str, x: Any, out: Any) -> Any:

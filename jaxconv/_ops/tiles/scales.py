@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxconv._ops.options import each_axis
 from jaxconv._ops.tiles.axis import TiledAxis
-from jaxconv._spec.sizes import Shape
+from jaxconv._spec import Shape
 
 
 def for_each(tree: Any, scale: Any, rank: int) -> list[list[Fraction]]:

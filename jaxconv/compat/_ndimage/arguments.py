@@ -15,10 +15,7 @@ from jaxconv._ops.filters.integers import stored
 from jaxconv._ops.operands import converted
 from jaxconv._ops.options import each_axis
 from jaxconv._ops.scan import MOST_TAPS
-from jaxconv._spec import dtypes
-from jaxconv._spec.axis import Axis
-from jaxconv._spec.geometry import Geometry
-from jaxconv._spec.sizes import Shape, known
+from jaxconv._spec import Axis, Geometry, Shape, dtypes, known
 from jaxconv.compat._scipy import drop_in, original
 from jaxconv.compat._variants import variant
 

@@ -13,8 +13,7 @@ from jax import Array, lax
 from jaxconv._ops.filters import extremes, integers, linear, ranks
 from jaxconv._ops.filters.integers import stored
 from jaxconv._ops.options import each_axis
-from jaxconv._spec import dtypes
-from jaxconv._spec.geometry import Geometry
+from jaxconv._spec import Geometry, dtypes
 from jaxconv.compat._ndimage.arguments import (
     by_axis,
     expanded,
