@@ -36,6 +36,7 @@ def drop_in(module: str) -> Callable[[Callable[Arguments, Any]], Callable[Argume
             if any(map(is_jax, leaves)):
                 return ours(*args, **kwargs)
             given = signature.bind(*args, **kwargs).arguments
+            given |= given.pop("kwargs", {})
             types = [dtype for dtype in map(_dtype, leaves) if dtype is not None]
             if any(dtype.isbuiltin == 2 for dtype in types):  # One that JAX added, as bfloat16.
                 return ours(*args, **kwargs)

@@ -85,3 +85,11 @@ def test_constants_inside_jit_keep_all_their_bits():
         return jnp.float32(ndimage.correlate1d(np.full(5, 10**9), [1, 1, 1])[0] / 10**9)
 
     assert jax.jit(f)() == 3
+
+
+@pytest.mark.parametrize("name", ["gaussian_laplace", "gaussian_gradient_magnitude"])
+def test_further_options_reach_the_gaussian(rng, name):
+    x, options = random(rng, (9, 8)), {"sigma": 2, "truncate": 1, "radius": (None, 3)}
+    expected = getattr(scipy.ndimage, name)(x, **options)
+    np.testing.assert_array_equal(getattr(ndimage, name)(x, **options), expected, strict=True)
+    assert_close(getattr(ndimage, name)(jnp.array(x), **options), expected)

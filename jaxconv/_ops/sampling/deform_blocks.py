@@ -15,12 +15,10 @@ from jax import Array
 
 from jaxconv._arrays import gemm
 from jaxconv._arrays.blocks import Block, Blocks
-from jaxconv._arrays.loops import Index, positions, unravel, write
+from jaxconv._arrays.loops import Index, positions, unravel
 from jaxconv._arrays.schedule import fit, workspace
-from jaxconv._ops.sampling.sampler import Sampler
+from jaxconv._ops.sampling.sampler import Sampler, in_blocks, store
 from jaxconv._spec import Geometry, Problem, Target, Task, dtypes
-
-_store = functools.partial(write, differentiable=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,17 +54,12 @@ class Deformation:
 
 
 def _forward(p: Task, first: Index, x: Array, kernel: Array, *shifts: Array) -> Array:
-    @jax.checkpoint  # Where JAX differentiates this function, it would otherwise save the columns.
-    def compute(start: Sequence[Array]) -> Array:
-        block = Block(start, blocks.size)
-        moves = _moves(p, *map(block.read, shifts))
+    def compute(block: Block) -> Array:
+        sampler, moves = _sampler(p, x), _moves(p, *map(block.read, shifts))
         columns = sampler.read(_corners(p, sampler, first, block, moves), moves)
-        y = gemm.columns_times_kernel(columns, kernel, p)
-        return y.astype(p.dtype).reshape(*block.size, p.features)
+        return gemm.columns_times_kernel(columns, kernel, p)
 
-    sampler, blocks = _sampler(p, x), _blocks(p, shifts[0])
-    y = jnp.zeros((*blocks.grid, p.features), p.dtype)
-    return blocks.fold(lambda block, y: _store(y, block.start, compute(block.start)), y)
+    return in_blocks(_blocks(p, shifts[0]), compute, p.features, p.dtype)
 
 
 def _gradients(dy: Array, p: Task, first: Index, x: Array, kernel: Array, *shifts: Array) -> Any:
@@ -80,12 +73,8 @@ def _gradients(dy: Array, p: Task, first: Index, x: Array, kernel: Array, *shift
         columns = block.zero_repeats(sampler.read(corners, moves).reshape(*block.size, -1))
         dkernel += gemm.columns_times_dy(columns, block.zero_repeats(rows), p)
         dcolumns = gemm.dy_times_kernel(rows, kernel.astype(p.accumulator), p)
-        counted = block.zero_repeats(jnp.ones(moves[0].shape, bool))
-        dx, slopes = sampler.pull_back(
-            corners, moves, dcolumns.reshape(-1, dx.shape[1]), dx, counted
-        )
-        parts = to_shifts(list(slopes))
-        return dx, dkernel, *(_store(a, block.start, part) for a, part in zip(dshifts, parts))
+        dx, slopes = sampler.pull_back(block, corners, moves, dcolumns, dx)
+        return dx, dkernel, *(store(a, block.start, b) for a, b in zip(dshifts, to_shifts(slopes)))
 
     dx = jnp.zeros_like((sampler := _sampler(p, x)).rows, p.accumulator)
     shape = (p.geometry.taps * p.group_channels, p.groups, p.group_features)

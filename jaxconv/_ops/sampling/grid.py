@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,13 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays.blocks import Block, Blocks
-from jaxconv._arrays.loops import materialize, write
+from jaxconv._arrays.loops import materialize
 from jaxconv._ops.programs import compiled
-from jaxconv._ops.sampling.sampler import FAR, Sampler
+from jaxconv._ops.sampling.sampler import FAR, Sampler, in_blocks, store
 from jaxconv._primitive import windowed
 from jaxconv._spec import Axis, Geometry, Shape, Target, dtypes
-
-_store = functools.partial(write, differentiable=True)
 
 
 @compiled(0)
@@ -27,9 +24,7 @@ def sampled(method: "Method", x: Array, grid: Array) -> Array:
     cell = windowed.Cell((x.shape[1], *grid.shape[1:-1]), x.dtype)
     if 0 in (*x.shape, *grid.shape):
         return jnp.zeros((x.shape[0], *cell.shape), x.dtype)
-    channel = (
-        3 * dtypes.widened(x.dtype).itemsize * max(map(math.prod, (x.shape[2:], cell.shape[1:])))
-    )
+    channel = 3 * max(x.dtype.itemsize, 4) * max(map(math.prod, (x.shape[2:], cell.shape[1:])))
     rest = {"held": lambda _, g: g.pixels * channel, "vjp": method.vjp}
     channels = Geometry((Axis(x.shape[1], 1),))
     return windowed.run("sampling", method.forward, channels, "xby", cell, x, grid, **rest)
@@ -46,14 +41,11 @@ class Method:
     def forward(self, target: Target, _: Geometry, x: Array, grid: Array) -> list[Array]:
         sampler, points, blocks = self._parts(target, x, grid, 1)
 
-        @jax.checkpoint  # Where JAX differentiates this, it would otherwise save every corner.
-        def values(start: Sequence[Array]) -> Array:
-            at = self._places(sampler, (block := Block(start, blocks.size)).read(points))
-            return sampler.read(_corners(sampler, grid, block, at), at).astype(x.dtype)
+        def values(block: Block) -> Array:
+            at = self._places(sampler, block.read(points))
+            return sampler.read(_corners(sampler, grid, block, at), at)
 
-        y = jnp.zeros((*blocks.grid, x.shape[1]), x.dtype)
-        y = blocks.fold(lambda block, y: _store(y, block.start, values(block.start)), y)
-        return [_planes(y, grid.shape[:-1])]
+        return [_planes(in_blocks(blocks, values, x.shape[1], x.dtype), grid.shape[:-1])]
 
     def vjp(self, target: Target, _: Geometry, x: Array, grid: Array, dy: Array) -> list[Array]:
         (sampler, points, blocks), dy = self._parts(target, x, grid, 4), _rows(dy)
@@ -62,12 +54,8 @@ class Method:
             (dx, dpoints), rows = grads, block.read(dy).astype(sampler.dtype)
             wide = block.read(points).astype(dpoints.dtype)
             at, to_points = jax.vjp(functools.partial(self._places, sampler), wide)
-            corners, counted = (
-                _corners(sampler, grid, block, at),
-                block.zero_repeats(jnp.ones(block.size, bool)),
-            )
-            dx, slopes = sampler.pull_back(corners, at, rows, dx, counted)
-            return dx, _store(dpoints, block.start, *to_points(list(slopes)))
+            dx, slopes = sampler.pull_back(block, _corners(sampler, grid, block, at), at, rows, dx)
+            return dx, store(dpoints, block.start, *to_points(slopes))
 
         zeros = (jnp.zeros_like(a, dtypes.widened(a.dtype)) for a in (sampler.rows, points))
         dx, dpoints = blocks.fold(step, tuple(zeros))

@@ -15,11 +15,25 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._arrays import padding
+from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import kept, take_rows
-from jaxconv._arrays.loops import materialize, positions
+from jaxconv._arrays.loops import materialize, positions, write
 from jaxconv._spec import Axis, Target
 
 FAR = 2**30  # Outside any image, and within int32.
+
+store = functools.partial(write, differentiable=True)
+
+
+def in_blocks(blocks: Blocks, compute: Any, channels: int, dtype: np.dtype) -> Array:
+    """`Blocks.map` in a form that JAX can differentiate, and that then saves no block's corners."""
+
+    @jax.checkpoint
+    def box(start: Sequence[Array]) -> Array:
+        return compute(Block(start, blocks.size)).astype(dtype).reshape(*blocks.size, channels)
+
+    y = jnp.zeros((*blocks.grid, channels), dtype)
+    return blocks.fold(lambda block, y: store(y, block.start, box(block.start)), y)
 
 
 class Sampler(NamedTuple):
@@ -66,22 +80,22 @@ class Sampler(NamedTuple):
 
         return materialize(samples, self.target, corners, *self._weights(*shifts))
 
-    def pull_back(
-        self, corners: Array, shifts: Sequence[Array], dy: Array, dx: Array, counted: Any
-    ) -> Any:
-        """`dx` plus the gradient from the samples that are `counted`, and that of each shift.
+    def pull_back(self, block: Block, corners: Array, shifts: Any, dy: Array, dx: Array) -> Any:
+        """`dx` plus the gradient from the samples of a block, and the gradient of each shift.
 
         All corners add into one image, where JAX would make one for each.
         """
         weights, to_shifts = jax.vjp(self._weights, *shifts)
+        dy = dy.reshape(-1, dx.shape[1])
         products = [jnp.real(self._pixels(corner) * dy) for corner in corners]
         # As one reduction, the products are fused with their gathers. Apart, each would be stored.
         zeros = [np.zeros((), a.dtype) for a in products]
         sums = lax.reduce(products, zeros, lambda a, b: list(map(lax.add, a, b)), [1])
+        counted = block.zero_repeats(jnp.ones(shifts[0].shape, bool)).ravel()
         for corner, weight in zip(corners, weights):
-            at = dx.at[jnp.where(counted.ravel(), corner, -1)]
+            at = dx.at[jnp.where(counted, corner, -1)]
             dx = at.add(_scaled(dy, weight), mode="drop", wrap_negative_indices=False)
-        return dx, to_shifts([a.astype(weights[0].dtype) for a in sums])
+        return dx, list(to_shifts([a.astype(weights[0].dtype) for a in sums]))
 
     def _weights(self, *shifts: Array) -> list[Array]:
         def shares(shift: Array) -> Sequence[Array]:

@@ -55,6 +55,7 @@ def _grey(
 
 
 def _steps(x: Array, name: str, size: Any, taps: Any, heights: Any, *options: Any) -> Array:
+    """The grey function `name`, from erosions and dilations. `size` has an entry for each axis."""
     output, mode, cval, origin, axes = options
 
     def eroded(x: Array, dtype: np.dtype) -> Array:
@@ -74,10 +75,10 @@ def _steps(x: Array, name: str, size: Any, taps: Any, heights: Any, *options: An
     y = stored(second(first(x, x.dtype), output), output)
     if not name.endswith("tophat"):
         return y
-    x, y = (
-        a.astype(bool if output.kind == "b" else dtypes.promoted(x.dtype, output)) for a in (x, y)
-    )
-    return x ^ y if output.kind == "b" else x - y if opens else y - x
+    if output.kind == "b":
+        return (x != 0) ^ (y != 0)
+    x, y = (a.astype(dtypes.promoted(x.dtype, output)) for a in (x, y))
+    return x - y if opens else y - x
 
 
 grey_erosion = named("grey_erosion", _grey, "grey_erosion")
@@ -91,9 +92,8 @@ black_tophat = named("black_tophat", _grey, "black_tophat")
 
 def _mirrored(origin: Any, sides: Any) -> list[int]:
     """The origins that leave a window's centre on its pixel, once its taps are reversed."""
-    return [
-        -shift - 1 + int(n) % 2 for shift, n in zip(each_axis("origin", origin, len(sides)), sides)
-    ]
+    shifts = each_axis("origin", origin, len(sides))
+    return [n % 2 - 1 - shift for n, shift in zip(sides, shifts)]
 
 
 def generate_binary_structure(rank: int, connectivity: int) -> np.ndarray:
