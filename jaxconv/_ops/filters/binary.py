@@ -95,13 +95,17 @@ def _flood(g: Geometry, taps: Shape, target: Target, _: Geometry, x: Array, mask
 
     def step(state: Any) -> Any:
         idle, turn, jump, x, clear = state
-        added = ~x & clear & moved(x, jump)
+        added = materialize(lambda: ~x & clear & moved(x, jump), target)
         # A CPU tests one bool at a time, so the words are first folded by a vectorised loop.
         grew = sum_terms(64, lambda i: added.reshape(64, -1)[i], add=lax.max).any()
-        turn = jnp.where(grew, turn, (turn + 1) % len(table))
-        clear = jnp.where(grew, clear & moved(clear, jump), allowed)
-        jump = jnp.where(grew, 2 * jump % (32 * words), table[turn])
-        return jnp.where(grew, 0, idle + 1), turn, jump, x | added, clear
+
+        def further() -> Any:
+            return 0 * idle, turn, 2 * jump % (32 * words), x | added, clear & moved(clear, jump)
+
+        def turned() -> Any:
+            return idle + 1, (after := (turn + 1) % len(table)), table[after], x, allowed
+
+        return lax.cond(grew, further, turned)
 
     start = np.int32(0), np.int32(0), table[0], packed(x), (allowed := packed(mask))
     x = lax.while_loop(lambda state: state[0] <= len(table), step, start)[3]
