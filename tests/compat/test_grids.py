@@ -122,13 +122,16 @@ def test_a_nan_reaches_only_the_samples_that_read_it(rng, mode):
 
 @pytest.mark.by_version
 @pytest.mark.sweep
-def test_blocks_that_overlap_and_slices_of_channels(torch, rng, optimized):
-    x, dy = random(rng, (2, 3, 7, 211, 199))
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_blocks_that_overlap_and_slices(torch, rng, optimized, dtype):
+    x, dy = random(rng, (2, 3, 7, 211, 199), dtype)
     grid = (rng.integers(-300, 300, (3, 211, 199, 2)) / 256).astype("float32")  # Exact in float32.
     expected = by_torch(torch, "grid_sample", (x, grid, dy), "bilinear", "zeros", False)
     for size in (2**40, 10**6):
         with budget(size):
-            assert_close(with_gradients(F.grid_sample)(x, grid, dy), expected)
+            assert_close(
+                with_gradients(F.grid_sample)(x, grid, dy), expected, dtype=[dtype, dtype, "f4"]
+            )
 
 
 @pytest.mark.filterwarnings("ignore:Since version 1.3.0")
@@ -203,3 +206,17 @@ def test_export_with_a_symbolic_batch(rng):
     types = shaped(n, *x.shape[1:]), shaped(n, *grid.shape[1:])
     exported = jax.export.export(jax.jit(F.grid_sample))(*types)
     assert_close(exported.call(x, grid), by_loop(x, grid, "bilinear", "zeros", False))
+
+
+@pytest.mark.by_version
+def test_bfloat16_has_forward_and_second_derivatives_in_several_blocks(rng):
+    x, grid = random(rng, (1, 64, 9, 8), "bfloat16"), random(rng, (1, 170, 171, 2))
+
+    @jax.jit
+    def derivatives(x):
+        grad = jax.grad(lambda grid, x: F.grid_sample(x, grid).astype("float32").sum())
+        return [jax.jvp(f, (x,), (x,)) for f in (P(F.grid_sample, grid=grid), P(grad, grid))]
+
+    for value, tangent in derivatives(x):  # Both functions are linear in `x`.
+        assert_close(tangent, value)
+        assert value.any()

@@ -308,6 +308,17 @@ def test_padding_that_dwarfs_the_input_is_refused(call):
         call(jnp.ones((9, 8, 1)))
 
 
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("first", [(1, 2), (1, 3), (1, 16), (2, 16)])
+def test_a_warp_of_few_large_images(first, dtype):
+    operands = [
+        shaped(*first, 4000, 4001, dtype=dtype),
+        shaped(first[0], 4000, 4001, 2, dtype=dtype),
+    ]
+    assert_each_pass_bounded(dtype, compat_torch.grid_sample, operands)
+
+
 @pytest.mark.parametrize("length", [640_000, 640_001])
 def test_one_long_channels_first_signal(length):
     f, operands = P(SAME, layout="channels_first"), [shaped(1, 64, length), shaped(64, 64, 3)]

@@ -34,7 +34,7 @@ def _line(images: Array, g: Geometry, target: Target, op: Any) -> Array:
 
 def of_taps(op: Any, x: Array, fill: Any, g: Geometry, taps: Shape) -> Array:
     """`op` over the `taps` of each window."""
-    return Filter(_by_runs, x.dtype, (op, taps), 3 if len(taps) <= _TABLE else 12)(x, g, fill)
+    return Filter(_by_runs, x.dtype, (op, taps), 3 if len(taps) <= _TABLE else 5)(x, g, fill)
 
 
 def _at_once(images: Array, g: Geometry, target: Target, op: Any, taps: Shape, *lift: Array) -> Any:

@@ -14,20 +14,20 @@ from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.loops import materialize
 from jaxconv._ops.programs import compiled
 from jaxconv._ops.sampling.sampler import FAR, Sampler, in_blocks, store
-from jaxconv._primitive import windowed
+from jaxconv._primitive import narrow, windowed
 from jaxconv._spec import Axis, Geometry, Shape, Target, dtypes
 
 
 @compiled(0)
 def sampled(method: "Method", x: Array, grid: Array) -> Array:
-    """From `(N, C, *size)` and `(N, *out, rank)` to `(N, C, *out)`. Slices may cut the channels."""
+    """From `(N, C, *size)` and `(N, *out, rank)` to `(N, C, *out)`."""
     cell = windowed.Cell((x.shape[1], *grid.shape[1:-1]), x.dtype)
     if 0 in (*x.shape, *grid.shape):
         return jnp.zeros((x.shape[0], *cell.shape), x.dtype)
-    channel = 3 * max(x.dtype.itemsize, 4) * max(map(math.prod, (x.shape[2:], cell.shape[1:])))
-    rest = {"held": lambda _, g: g.pixels * channel, "vjp": method.vjp}
-    channels = Geometry((Axis(x.shape[1], 1),))
-    return windowed.run("sampling", method.forward, channels, "xby", cell, x, grid, **rest)
+    # It needs no slices: it holds only each image and each gradient once more, channels last.
+    return windowed.run(
+        "sampling", method.forward, Geometry(()), "bbb", cell, x, grid, vjp=method.vjp
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Method:
         sampler, points, blocks = self._parts(target, x, grid, 1)
 
         def values(block: Block) -> Array:
-            at = self._places(sampler, block.read(points))
+            at = self._places(sampler, _widened(block, points))
             return sampler.read(_corners(sampler, grid, block, at), at)
 
         return [_planes(in_blocks(blocks, values, x.shape[1], x.dtype), grid.shape[:-1])]
@@ -51,14 +51,13 @@ class Method:
         (sampler, points, blocks), dy = self._parts(target, x, grid, 4), _rows(dy)
 
         def step(block: Block, grads: Any) -> Any:
-            (dx, dpoints), rows = grads, block.read(dy).astype(sampler.dtype)
-            wide = block.read(points).astype(dpoints.dtype)
+            (dx, dpoints), (rows, wide) = grads, (_widened(block, a) for a in (dy, points))
             at, to_points = jax.vjp(functools.partial(self._places, sampler), wide)
             dx, slopes = sampler.pull_back(block, _corners(sampler, grid, block, at), at, rows, dx)
-            return dx, store(dpoints, block.start, *to_points(slopes))
+            return dx, store(dpoints, block.start, to_points(slopes)[0].astype(grid.dtype))
 
-        zeros = (jnp.zeros_like(a, dtypes.widened(a.dtype)) for a in (sampler.rows, points))
-        dx, dpoints = blocks.fold(step, tuple(zeros))
+        zeros = jnp.zeros_like(sampler.rows, sampler.dtype), jnp.zeros_like(points)
+        dx, dpoints = blocks.fold(step, zeros)
         return [_planes(dx, (x.shape[0], *x.shape[2:])), dpoints.reshape(grid.shape)]
 
     def _parts(
@@ -83,7 +82,7 @@ class Method:
         def place(axis: int, n: int, points: Array) -> Array:
             edge, point = 0 if self.align_corners else 0.5, points[:, -1 - axis]
             span = n - 1 + 2 * edge
-            at = (point.astype(dtypes.widened(point.dtype)) + 1) * (span / 2) - edge
+            at = (point + 1) * (span / 2) - edge
             if self.mode == "bicubic":
                 return at
             if self.padding_mode == "reflection" and span:
@@ -96,6 +95,12 @@ class Method:
 
         each = (functools.partial(place, i, a.size) for i, a in enumerate(sampler.axes))
         return [materialize(f, sampler.target, points) for f in each]
+
+
+def _widened(block: Block, a: Array) -> Array:
+    """A block of `a`, with no float32 copy of the whole."""
+    read = narrow.reader(lambda a: lambda start: Block(start, block.size).read(a), a, by_bits=True)
+    return read(block.start).astype(dtypes.widened(a.dtype))
 
 
 def _corners(sampler: Sampler, grid: Array, block: Block, at: list[Array]) -> Array:

@@ -18,7 +18,10 @@ from jaxconv._arrays import padding
 from jaxconv._arrays.blocks import Block, Blocks
 from jaxconv._arrays.gather import kept, take_rows
 from jaxconv._arrays.loops import materialize, positions, write
-from jaxconv._spec import Axis, Target
+from jaxconv._arrays.workarounds import as_bits, from_bits
+from jaxconv._ops.programs import either
+from jaxconv._primitive import narrow
+from jaxconv._spec import Axis, Target, dtypes
 
 FAR = 2**30  # Outside any image, and within int32.
 
@@ -32,8 +35,13 @@ def in_blocks(blocks: Blocks, compute: Any, channels: int, dtype: np.dtype) -> A
     def box(start: Sequence[Array]) -> Array:
         return compute(Block(start, blocks.size)).astype(dtype).reshape(*blocks.size, channels)
 
-    y = jnp.zeros((*blocks.grid, channels), dtype)
-    return blocks.fold(lambda block, y: store(y, block.start, box(block.start)), y)
+    def stored(view: Any) -> Array:
+        y = view(jnp.zeros((*blocks.grid, channels), dtype))
+        return from_bits(blocks.fold(lambda b, y: store(y, b.start, view(box(b.start))), y), dtype)
+
+    # Bits have no derivative. But an old JAX would copy all of a bfloat16 result for each block.
+    y = stored(lambda a: a)
+    return either(stored(as_bits), y) if dtypes.is_narrow_float(dtype) else y
 
 
 class Sampler(NamedTuple):
@@ -111,7 +119,8 @@ class Sampler(NamedTuple):
         return [functools.reduce(operator.mul, each) for each in factors]
 
     def _pixels(self, corner: Array) -> Array:
-        return kept(take_rows(self.rows, jnp.maximum(corner, 0)).astype(self.dtype), corner >= 0)
+        take = narrow.reader(lambda a: functools.partial(take_rows, a), self.rows, by_bits=True)
+        return kept(take(jnp.maximum(corner, 0)).astype(self.dtype), corner >= 0)
 
 
 def _scaled(pixels: Array, weight: Array) -> Array:
