@@ -77,9 +77,8 @@ def spread(dy: Array, won: Array | None, g: Geometry, target: Target) -> Array:
     sums narrow floats in their own type.
     """
     dy, few_channels = dy.astype(dtypes.widened(dy.dtype)), dy.shape[-1] < VECTOR
-    is_small = math.prod(terms_per_pixel(g, g.out)) <= CHUNK
-    if won is not None and is_small and target.calls_cudnn and target.devices == 1:
-        # On a GPU, pads under a stride take two to three times as long as this gather.
+    if won is not None and g.taps <= 9 and target.calls_cudnn and target.devices == 1:
+        # On a GPU, pads under a stride take up to three times as long as this gather.
         return lax.optimization_barrier(_spread_by_gather(dy, won, g))
     if not target.runs_in_turn:  # XLA fuses these two forms, and can partition them.
         if won is None and max(g.dilation) == 1:
