@@ -103,6 +103,7 @@ def by_scipy(name, x, options):
     if name.startswith(("median", "rank", "percentile")) and x.ndim == np.ndim(footprint) == 1:
         # In one dimension SciPy overlooks the holes in a footprint.
         changed = {"footprint": footprint[None], "origin": [0, *np.ravel(options["origin"])]}
+        changed["mode"] = options["mode"] * (2 if isinstance(options["mode"], list) else 1)
         return by_scipy(name, x[None], options | changed | {"axes": None})[0]
     return getattr(scipy.ndimage, name)(x, **options)
 

@@ -45,6 +45,8 @@ def combined(
     x: Array, order: int, sigma: Any, output: Any, mode: Any, cval: Any, axes: Any, **bell: Any
 ) -> Array:
     """The length of the first derivatives along `axes`, or the sum of the second ones."""
+    if not (modes := list(by_axis(x, axes, mode=mode))):
+        return x
     widths = dict(
         expanded(x, axes if order == 2 else None, sigma=sigma)
     )  # SciPy's two differ here.
@@ -54,7 +56,7 @@ def combined(
         len(weights(s, 0, truncate, radius)) // 2 if is_traced(s) or s > _NO_WIDTH else 0
         for s, radius in zip(sigma, radii)
     ]
-    options = order, sigma, output, list(by_axis(x, axes, mode=mode)), cval, truncate, radii
+    options = order, sigma, output, modes, cval, truncate, radii
     return chained(_combined, x, reach, "wrap" in str(mode), working(output), *options)
 
 
@@ -64,8 +66,8 @@ def _combined(x: Array, order: int, sigma: Any, output: Any, modes: Any, *rest: 
         y = stored(y, output).astype(dtypes.widened(output))
         return y if order == 2 else y * y
 
-    total = functools.reduce(jnp.add, [term(*each) for each in modes] or [x])
-    return stored(square_root(total) if modes and order == 1 else total, output)
+    total = functools.reduce(jnp.add, [term(*each) for each in modes])
+    return stored(square_root(total) if order == 1 else total, output)
 
 
 def weights(sigma: Any, order: int, truncate: float, radius: int | None) -> Any:
