@@ -134,6 +134,7 @@ def test_the_docs_link_to_what_exists_and_list_every_public_name():
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
                 assert anchor in slugs, (page.name, path, anchor)
-    words = set(re.findall(r"\w+", (project / "docs/api.md").read_text()))
+    text = "".join((project / f"docs/{page}.md").read_text() for page in ("api", "filters"))
+    words = set(re.findall(r"\w+", text))
     modules = jaxconv, *(getattr(jaxconv.compat, name) for name in jaxconv.compat.__all__)
     assert {name for module in modules for name in module.__all__} <= words
