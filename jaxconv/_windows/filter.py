@@ -66,10 +66,10 @@ class Filter:
         return g.reach * (88 if self.in_float64 else max(size, 4 * self.images))
 
 
-def without_batch(g: Geometry, *arrays: Array) -> tuple[Any, ...]:
-    """The windows from the first one that is wider than a pixel, and the arrays, whole there."""
+def without_batch(g: Geometry, x: Array) -> tuple[Geometry, Array]:
+    """The windows from the first axis that has any, and `x`, whole along those axes."""
     first = next((i for i, a in enumerate(g.axes) if not a.plain), g.rank - 1)
-    return Geometry(g.axes[first:]), *(gathered(a, range(first, g.rank)) for a in arrays)
+    return Geometry(g.axes[first:]), gathered(x, range(first, g.rank))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

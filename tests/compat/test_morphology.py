@@ -17,6 +17,7 @@ from tests.helpers import (
     assert_same_bits,
     budget,
     compilations,
+    cpu_mesh,
     planned_for,
     random,
     shaped,
@@ -234,3 +235,15 @@ def test_a_generated_structure_is_static(rank, connectivity):
 def test_errors_of_our_own(call, error, message):
     with pytest.raises(error, match=re.escape(message)):
         call(jnp.ones((4, 3)))
+
+
+@pytest.mark.by_version
+@pytest.mark.parametrize("specs", [(jax.P(None, "a"), jax.P()), (jax.P("a"), jax.P(None, "a"))])
+def test_an_image_and_its_mask_may_be_split_in_any_way(rng, specs):
+    def f(module, x, mask):
+        return module.binary_opening(x, iterations=2, mask=mask, axes=(1, 2))
+
+    arrays = tuple(rng.random((2, 4, 12, 10)) < 0.8)
+    with jax.set_mesh(cpu_mesh({"a": 2})):
+        actual = jax.jit(P(f, ndimage))(*jax.device_put(arrays, specs))
+    assert_same_bits(actual, f(scipy.ndimage, *arrays))

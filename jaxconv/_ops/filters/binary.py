@@ -14,6 +14,7 @@ from jaxconv._arrays.padding import crop, pad_zeros
 from jaxconv._ops.filters import extremes
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import windowed
+from jaxconv._primitive.operation import sharded_like
 from jaxconv._spec import INDEX_LIMIT, Axis, Geometry, Shape, Target, ceil_div, known
 from jaxconv._windows.filter import without_batch
 
@@ -21,10 +22,12 @@ from jaxconv._windows.filter import without_batch
 @compiled(0, 1, 2, 3)
 def dilated(g: Geometry, taps: Shape, border: bool, times: int, x: Array, mask: Any) -> Array:
     """Only pixels in `mask` change, if there is one. `times` below 1 asks for the fixed point."""
+    g, x = without_batch(g, x)
+    mask = None if mask is None else sharded_like(mask, jax.typeof(x))
     y, offsets = _step(g, taps, border, x, mask), _offsets(g, taps)
     if times == 1 or x.size == 0 or not offsets.any():
         return y
-    g, y, mask = without_batch(g, y, jnp.ones_like(x) if mask is None else mask)
+    mask = jnp.ones_like(x) if mask is None else mask
     floods = times < 1 and not offsets.any(1).all()  # With its centre, a structure only adds.
     program = functools.partial(_flood, g.check(), taps)
     program = program if floods else functools.partial(_repeat, g, taps, border, times)
