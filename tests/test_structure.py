@@ -88,7 +88,7 @@ def test_only_the_registry_and_the_rules_know_a_lowering():
         return (imported | quoted) & (LOWERINGS.keys() - {own})
 
     for name in files_where(names_one):
-        assert re.fullmatch(r"_lowerings/registry.py|_planner/\w+_rules.py", name)
+        assert re.fullmatch(r"_lowerings/registry.py|_planner/rules.py", name)
 
 
 def test_only_the_primitives_use_the_interpreters_and_nothing_uses_internals():

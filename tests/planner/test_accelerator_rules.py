@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxconv
-from jaxconv._planner import accelerator_rules
+from jaxconv._planner import rules as all_rules
 from jaxconv.compat import lax as compat_lax
 from tests import reference
 from tests.helpers import assert_close, cpu_mesh, planned_for, random, shaped, with_gradients
@@ -196,6 +196,6 @@ def test_the_gather_keeps_within_the_workspace(platform):
             assert step.lowering == "im2col" and cap / 2 < step.workspace <= cap
 
 
-@pytest.mark.parametrize("rules", [accelerator_rules.GPU, accelerator_rules.TPU])
+@pytest.mark.parametrize("rules", [all_rules.GPU, all_rules.TPU])
 def test_no_rule_picks_a_form_that_is_made_for_a_cpu(rules):
     assert not {rule.lowering for rule in rules} & {"planar", "grouped", "winograd"}

@@ -1,18 +1,44 @@
-"""The rules for GPUs and TPUs, where a pass goes to XLA's convolution unless ours should be better.
+"""The rules of each platform. The first that holds picks the lowering.
 
-Each of a GPU's rules rests on timings of single passes on an H100, beside lax. For a TPU, XLA
-generates the convolutions itself, and no program of ours is known to beat them. Any other platform
-follows the TPU's rules.
+On a CPU, the lowest estimate decides where none holds. Elsewhere a pass goes to XLA's convolution
+unless ours should be better. Each of a GPU's rules rests on timings of single passes on an H100,
+beside lax. For a TPU, XLA generates the convolutions itself, and no program of ours is known to
+beat them. Any other platform follows the TPU's rules.
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from jaxconv._arrays import walk
 from jaxconv._arrays.loops import UNROLL
 from jaxconv._arrays.schedule import column_schedule
 from jaxconv._lowerings.registry import LOWERINGS
-from jaxconv._planner.common_rules import HOLES, PATCHES, SPLIT_IMAGES, Rule
-from jaxconv._spec import Op, Task
+from jaxconv._spec import PASSES, Op, Task
+
+
+class Rule(NamedTuple):
+    """Picks `lowering` where `when` holds, if it can compute the task within the memory bound.
+
+    `when` sees the task of one shard, after the rewrites that simplify it.
+    """
+
+    lowering: str
+    reason: str
+    when: Callable[[Task], bool] = lambda p: True
+
+
+def _planar_patches(p: Task) -> bool:
+    return p.taps_first and LOWERINGS["planar"].worth_trying(p)
+
+
+def _resampled_signal(p: Task) -> bool:
+    return p.geometry.inflated and LOWERINGS["banded"].worth_trying(p)
+
+
+def _small_window(p: Task) -> bool:
+    """A step of a stream, which runs far more often than a plan is priced for."""
+    return p.geometry.windows == p.groups == 1 and p.known_batch * p.elements("kernel") <= 2**18
 
 
 def _unusual_depthwise(p: Task) -> bool:
@@ -47,19 +73,32 @@ def _mostly_holes(p: Task) -> bool:
     return g.inflated and p.elements("x") * holes > 4 * p.elements("columns") // holes
 
 
+_PATCHES = Rule("im2col", "a copy of windows", lambda p: p.op not in PASSES)
+_HOLES = Rule("polyphase", "it skips the holes in a dilated input", lambda p: p.geometry.inflated)
+_SPLIT_IMAGES = Rule(
+    "xla", "XLA exchanges the halos of a split image", lambda p: p.target.split_images
+)
 _FIRST = [
-    PATCHES,
-    SPLIT_IMAGES,
+    _PATCHES,
+    _SPLIT_IMAGES,
     Rule("depthwise", "one fusion masks each tap", lambda p: p.packed and p.groups > 1),
 ]
 _LAST = [
     Rule("xla", "nothing else is known to be faster", LOWERINGS["xla"].worth_trying),
-    HOLES,
+    _HOLES,
     Rule("depthwise", "one channel per group leaves no GEMM", lambda p: p.groups > 1),
     Rule("reshape", "disjoint windows need no gather"),
     Rule("im2col", "the general case"),
 ]
 
+CPU = [
+    Rule("planar", "channels-first columns are rows of positions", _planar_patches),
+    _PATCHES,
+    Rule("banded", "the phases of few channels make one wide GEMM", _resampled_signal),
+    _HOLES,
+    _SPLIT_IMAGES,
+    Rule("reshape", "one small window is one GEMM, with no call to a library", _small_window),
+]
 GPU = [
     *_FIRST,
     Rule("polyphase", "cuDNN would read mostly holes", _mostly_holes),
