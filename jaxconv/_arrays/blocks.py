@@ -91,11 +91,8 @@ class Blocks:
             jnp.maximum(i - (n - b), 0) if n != b and n % b else 0
             for i, n, b in zip(start, self.grid, self.size)
         ]
-        return Block(
-            [i if isinstance(r, int) else i - r for i, r in zip(start, repeated)],
-            self.size,
-            repeated,
-        )
+        start = [i if isinstance(r, int) else i - r for i, r in zip(start, repeated)]
+        return Block(start, self.size, repeated)
 
     def map(self, compute: Callable[[Block], Array], cell: Shape, dtype: np.dtype) -> Array:
         """The array of shape `(*grid, *cell)` whose boxes are `compute(block)`."""
@@ -105,10 +102,8 @@ class Blocks:
 
         if self.count == 1:
             return box(self.block(0))
-        return self.fold(
-            lambda block, result: write(result, block.start, box(block)),
-            jnp.zeros((*self.grid, *cell), dtype),
-        )
+        zeros = jnp.zeros((*self.grid, *cell), dtype)
+        return self.fold(lambda block, result: write(result, block.start, box(block)), zeros)
 
     def sum(self, compute: Callable[[Block], Array], shape: Shape, dtype: np.dtype) -> Array:
         if self.count == 1:

@@ -80,9 +80,8 @@ def _gatherer(x: Array, g: Geometry, block: Sequence[Array]) -> Callable[[Sequen
         terms, masks = zip(*map(along, range(g.rank), tap))
         masks = tuple(mask for mask in masks if mask is not None)
         index = functools.reduce(plus, terms)
-        return _take_inside(
-            rows, index, functools.reduce(lax.bitwise_and, masks) if masks else None
-        )
+        inside = functools.reduce(lax.bitwise_and, masks) if masks else None
+        return _take_inside(rows, index, inside)
 
     return read_tap
 

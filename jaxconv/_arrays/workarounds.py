@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxconv._spec import Target, dtypes
 
@@ -20,9 +19,7 @@ def as_bits(a: Array) -> Array:
     To move part of a bfloat16 or float8 array, an old JAX on a CPU converts all of it to float32.
     """
     emulated = dtypes.is_narrow_float(a.dtype) and a.dtype != np.float16
-    return (
-        a.view(f"uint{jnp.finfo(a.dtype).bits}") if emulated and jnp.finfo(a.dtype).bits >= 8 else a
-    )
+    return a.view(f"u{a.dtype.itemsize}") if emulated and jnp.finfo(a.dtype).bits >= 8 else a
 
 
 def from_bits(a: Array, dtype: np.dtype) -> Array:
@@ -86,8 +83,8 @@ def fft_gathers_batch(target: Target) -> bool:
     return _OLD_JAX and target.devices > 1
 
 
-def reshard(a: Array, sharding: NamedSharding) -> Array:
+def reshard(a: Array, sharding: jax.NamedSharding) -> Array:
     """`jax.sharding.reshard`. Going straight to an unreduced sum counts `a` once per device."""
     if sharding.spec.unreduced:
-        a = jax.sharding.reshard(a, sharding.update(spec=PartitionSpec(*sharding.spec.partitions)))
+        a = jax.sharding.reshard(a, sharding.update(spec=jax.P(*sharding.spec.partitions)))
     return jax.sharding.reshard(a, sharding)

@@ -55,13 +55,11 @@ def _taylor(operands: Sequence[Array], series: Sequence[Any], *, problem: Proble
     """For `jet`: each operation is linear in each operand, so series multiply as polynomials."""
     factors, changes = problem.split_operands(operands)
     first, *rest = ([a, *terms] for a, terms in zip(factors, series))
-    if not rest:
-        result = [bind(problem, a) for a in first]
-    else:
-        result = [
-            sum(bind(problem, first[i], rest[0][order - i], *changes) for i in range(order + 1))  # type: ignore[misc]
-            for order in range(len(first))
-        ]
+
+    def product(n: int) -> Any:
+        return sum(bind(problem, first[i], rest[0][n - i], *changes) for i in range(n + 1))
+
+    result = [product(n) if rest else bind(problem, a) for n, a in enumerate(first)]
     return result[0], result[1:]
 
 

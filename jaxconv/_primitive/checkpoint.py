@@ -1,28 +1,31 @@
 """Lets the policies of `jax.checkpoint` treat a pass as they treat lax's convolution."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.ad_checkpoint import Offloadable, Recompute
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import partial_eval
 
 from jaxconv._spec import PASSES, Op, Problem, channels_last_numbers
 
 
-def follow_policy(
-    problem_of: Callable[[dict[str, Any]], Problem | None],
-    policy: Callable[..., Any],
-    unknown: Sequence[bool],
-    present: Sequence[bool],
-    eqn: JaxprEqn,
+def register(primitive: Primitive, problem_of: Callable[[dict[str, Any]], Problem | None]) -> None:
+    """`problem_of` finds the pass, if any, in the primitive's parameters."""
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = functools.partial(_place, problem_of)
+
+
+def _place(
+    problem_of: Any, policy: Any, unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
 ) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Any]]:
     """Places `eqn` in the forward program, the backward one, or both.
 
     The flags say which operands are `unknown` going forward, and which are `present` going
     backward. It returns the equation for each program, the same flags for the results, and the
-    values to save. `problem_of` finds the pass, if any, in the equation's parameters.
+    values to save.
     """
     needed = [v for v, there in zip(eqn.invars, present) if not there]
     yes, no = [True] * len(eqn.outvars), [False] * len(eqn.outvars)

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import batching, partial_eval
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.interpreters import batching
 
 from jaxconv._arrays import workarounds
 from jaxconv._arrays.slices import Function
@@ -61,9 +60,8 @@ def _result_type(*operands: ShapedArray, problem: Problem) -> ShapedArray:
     if problem.op in PASSES and role != "kernel":
         for axis, parts in split_axes(first, problem).items():
             names[axis] = None if shape[axis] % parts else first.sharding.spec.partitions[axis]
-    spec = PartitionSpec(*names)
     mesh = operands[-1].sharding.mesh if first.sharding.mesh.empty else first.sharding.mesh
-    sharding = NamedSharding(mesh, spec)
+    sharding = jax.NamedSharding(mesh, jax.P(*names))
     return first.update(shape=shape, dtype=problem.dtype, weak_type=False, sharding=sharding)
 
 
@@ -78,11 +76,8 @@ def require_whole(operands: Sequence[ShapedArray]) -> None:
 
 def parts_per_axis(aval: Any) -> list[int]:
     """Into how many parts its type splits each axis of an array."""
-    sizes = aval.sharding.mesh.shape
-    return [
-        math.prod(sizes[name] for name in jax.tree.leaves(names))
-        for names in aval.sharding.spec.partitions
-    ]
+    sizes, partitions = aval.sharding.mesh.shape, aval.sharding.spec.partitions
+    return [math.prod(sizes[name] for name in jax.tree.leaves(names)) for names in partitions]
 
 
 def split_axes(image: Any, p: Problem) -> dict[int, int]:
@@ -142,7 +137,5 @@ def _build(target: Target, types: Sequence[ShapedArray], *, problem: Problem) ->
 
 
 batching.fancy_primitive_batchers[primitive] = _batch
-partial_eval.partial_eval_jaxpr_custom_rules[primitive] = functools.partial(
-    checkpoint.follow_policy, lambda params: params["problem"]
-)
+checkpoint.register(primitive, lambda params: params["problem"])
 compiling.register(primitive, _build)

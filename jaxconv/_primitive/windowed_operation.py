@@ -5,7 +5,6 @@ batch, in slices that keep the memory bound, and for the target that it is compi
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import batching, partial_eval
+from jax.interpreters import batching
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxconv._arrays import slices
@@ -129,9 +128,7 @@ def _batch(_: Any, operands: Sequence[Array], dims: Sequence[Any], *, function: 
 def _build(target: Target, types: Sequence[ShapedArray], *, function: Windowed) -> Function:
     """Merges the innermost leading axes that are shaped like the batch. The rest are lanes."""
     sizes = tuple(size for size, _ in _leading(function, types))
-    lanes = max(
-        (i for i, axis in enumerate(function.axes, 1) if axis != function.batched), default=0
-    )
+    lanes = max([0, *(i for i, axis in enumerate(function.axes, 1) if axis != function.batched)])
     if function.keeps_batch_axes and not target.is_cpu:
         lanes = len(sizes)
     cells = [(a.shape[len(sizes) :], a.dtype) for a in types] + list(function.results)
@@ -179,7 +176,5 @@ def _in_slices(f: Windowed, batch: int, largest: int, target: Target) -> Functio
 
 
 batching.fancy_primitive_batchers[primitive] = _batch
-partial_eval.partial_eval_jaxpr_custom_rules[primitive] = functools.partial(
-    checkpoint.follow_policy, lambda params: params["function"].like
-)
+checkpoint.register(primitive, lambda params: params["function"].like)
 compiling.register(primitive, _build)

@@ -129,9 +129,8 @@ def precision(value: Any, unset: str = "default") -> Any:
         return value
     if isinstance(value, tuple | list) and len(value) == 2:
         return tuple(map(precision, value))
-    if isinstance(value, str) and value.upper() in lax.DotAlgorithmPreset.__members__.keys() - {
-        "DEFAULT"
-    }:
+    presets = lax.DotAlgorithmPreset.__members__.keys() - {"DEFAULT"}
+    if isinstance(value, str) and value.upper() in presets:
         return lax.DotAlgorithmPreset[value.upper()]
     try:
         return lax.Precision(value.lower() if isinstance(value, str) else value)
@@ -158,6 +157,5 @@ def precision_for(requested: Any, given: np.dtype, summed: np.dtype) -> Any:
     sums = requested.accumulation_type
     wide = sums is None or np.dtype(sums).itemsize >= summed.itemsize
     takes_bytes = getattr(requested, "name", "").startswith("ANY_F8")
-    return (
-        requested if kind(summed) == FLOAT and wide and not takes_bytes else lax.Precision.HIGHEST
-    )
+    applies = kind(summed) == FLOAT and wide and not takes_bytes
+    return requested if applies else lax.Precision.HIGHEST
