@@ -14,7 +14,7 @@ from jaxconv._ops.operands import as_array
 from jaxconv._ops.options import Window, choice, sizes
 from jaxconv._ops.programs import compiled
 from jaxconv._primitive import autodiff
-from jaxconv._spec import Op, Problem, dtypes
+from jaxconv._spec import Geometry, Op, Problem, Shape, dtypes
 
 
 def im2col(
@@ -59,8 +59,7 @@ def im2col(
     x = as_array("x", x)
     g, axes = read_image(x, kernel_size, (stride, padding, dilation, padding_mode), layout)
     result = dtypes.result_type("dtype", dtype, dtypes.of(x))
-    problem = axes.patch_problem(Op.IM2COL, g, x.shape[-1], result)
-    return _im2col(problem, axes, bool(flatten), x, checked_fill(fill_value, result))
+    return _im2col(g, axes, result, bool(flatten), x, checked_fill(fill_value, result))
 
 
 def col2im(
@@ -106,7 +105,7 @@ def col2im(
     cols = as_array("cols", cols)
     window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
     axes = Layout.parse(layout, window.rank)
-    geometry = window.over(sizes("output_shape", output_shape, window.rank, least=0))
+    geometry = window.place(sizes("output_shape", output_shape, window.rank, least=0)).check()
     mean = choice("reduce", reduce, ("sum", "mean")) == "mean"
     default = dtypes.of(cols)
     if dtypes.kind(default) < (dtypes.FLOAT if mean else dtypes.INTEGER):
@@ -116,9 +115,36 @@ def col2im(
         raise TypeError(
             f"dtype={result} cannot hold a {reduce} of {cols.dtype}; the default is {default}."
         )
-    channels = axes.column_channels(cols.shape, geometry, bool(flatten))
-    problem = axes.patch_problem(Op.COL2IM, geometry, channels, result)
-    return _col2im(problem, axes, bool(flatten), mean, cols)
+    return _col2im(geometry, axes, result, bool(flatten), mean, cols)
+
+
+def _unflattened(shape: Shape, g: Geometry, axes: Layout, flatten: bool) -> Shape:
+    """The `shape` of columns with an axis for each of the kernel's, once it is checked."""
+    taps = () if flatten else g.kernel
+    n = len(shape) - g.rank - len(taps) - 1
+    if n < 0:
+        raise ValueError(
+            f"cols needs at least {len(shape) - n} axes for kernel_size={g.kernel} and "
+            f"flatten={flatten}, but has shape {shape}."
+        )
+    if axes.channels_first:
+        depth, kernel, out = shape[n], shape[n + 1 : -g.rank], shape[-g.rank :]
+    else:
+        depth, kernel, out = shape[-1], shape[n + g.rank : -1], shape[n : n + g.rank]
+    if out != g.out:
+        raise ValueError(
+            f"cols has a {'x'.join(map(str, out))} grid of windows, but "
+            f"{'x'.join(map(str, g.out))} were expected for output_shape={g.size}."
+        )
+    if kernel != taps:
+        raise ValueError(f"cols has tap axes {kernel}, but kernel_size={g.kernel}.")
+    if flatten and depth % g.taps:
+        raise ValueError(
+            f"cols has columns of length {depth}, which must be a multiple of the {g.taps} "
+            f"taps of kernel_size={g.kernel}."
+        )
+    grid = g.kernel + out if axes.channels_first else out + g.kernel
+    return axes.join(shape[:n], grid, depth // g.taps if flatten else depth)
 
 
 def _of_kind(a: Array, dtype: np.dtype) -> Array:
@@ -133,21 +159,24 @@ def _on_ones(p: Problem, dtype: DTypeLike) -> Array:
     return autodiff.apply(problem, ones)
 
 
-@compiled(0, 1, 2)
-def _im2col(p: Problem, axes: Layout, flatten: bool, x: Array, fill: Any) -> Array:
-    columns = autodiff.apply(p, axes.planes_inward(_of_kind(x, p.dtype)))
+@compiled(0, 1, 2, 3)
+def _im2col(g: Geometry, axes: Layout, dtype: Any, flatten: bool, x: Array, fill: Any) -> Array:
+    x = axes.planes_inward(_of_kind(x, dtype))
+    p = Problem(Op.IM2COL, g, x.shape[-1], dtype, dtype, taps_first=axes.channels_first)
+    columns = autodiff.apply(p, x)
     if fill is not None:
         inside = lax.broadcast_to_rank(_on_ones(p, bool), columns.ndim)
         columns = jnp.where(inside, columns, lax.stop_gradient(fill).astype(p.dtype))
     columns = axes.planes_outward(columns)
-    return axes.flatten_columns(columns) if flatten else columns
+    stop = columns.ndim - g.rank * axes.channels_first  # The taps and the channels end here.
+    return lax.collapse(columns, stop - g.rank - 1, stop) if flatten else columns
 
 
-@compiled(0, 1, 2, 3)
-def _col2im(p: Problem, axes: Layout, flatten: bool, mean: bool, cols: Array) -> Array:
-    columns = axes.unflatten_columns(cols, p.geometry.kernel) if flatten else cols
-    wide = dtypes.accumulator(p.dtype, p.dtype)
-    columns = _of_kind(axes.planes_inward(columns), wide)
+@compiled(0, 1, 2, 3, 4)
+def _col2im(g: Geometry, axes: Layout, dtype: Any, flatten: bool, mean: bool, cols: Any) -> Array:
+    columns = axes.planes_inward(cols.reshape(_unflattened(cols.shape, g, axes, flatten)))
+    columns = _of_kind(columns, wide := dtypes.accumulator(dtype, dtype))
+    p = Problem(Op.COL2IM, g, columns.shape[-1], dtype, dtype, taps_first=axes.channels_first)
     if not mean:
         return axes.planes_outward(autodiff.apply(p, columns))
     total = autodiff.apply(p.replace(dtype=wide), columns)
