@@ -92,7 +92,7 @@ def read_image(x: Any, kernel_size: Any, window: Any, layout: Any) -> tuple[Geom
     """The windows over `x`. `window` is `(stride, padding, dilation, padding_mode)`."""
     windows = Window.parse(kernel_size, *window)
     axes = Layout.parse(layout, windows.rank)
-    return windows.over(axes.split("x", x.shape)[1]), axes
+    return windows.place(axes.split("x", x.shape)[1]).check(), axes
 
 
 def layer_problem(
@@ -126,12 +126,7 @@ def read_layer(
 
 
 def pass_problem(
-    op: Op,
-    geometry: Geometry,
-    channels: int,
-    features: int,
-    operands: tuple[Any, ...],
-    compute: Compute,
+    op: Op, g: Geometry, channels: int, features: int, operands: tuple[Any, Any], compute: Compute
 ) -> Problem:
     groups = compute.groups
     if is_symbolic(channels) or is_symbolic(features):
@@ -143,20 +138,10 @@ def pass_problem(
             f"groups={groups} must divide both the {channels} input channels and the {features} "
             "output channels."
         )
-    operand_dtype, dtype = dtypes.pass_types(
-        operands[0], operands[1], compute.preferred_element_type
-    )
+    operand_dtype, dtype = dtypes.pass_types(*operands, compute.preferred_element_type)
     given = max(map(dtypes.of, operands), key=dtypes.kind)
-    problem = Problem(
-        op,
-        geometry,
-        channels,
-        dtype,
-        operand_dtype,
-        features,
-        groups,
-        dtypes.precision_for(compute.precision, given, dtypes.accumulator(operand_dtype, dtype)),
-        **vars(compute.planning),
-    )
+    problem = Problem(op, g, channels, dtype, operand_dtype, features, groups)
+    precision = dtypes.precision_for(compute.precision, given, problem.accumulator)
+    problem = problem.replace(precision=precision, **vars(compute.planning))
     check_algorithm(problem)
     return problem

@@ -10,8 +10,8 @@ from jax import lax
 
 from jaxconv._spec import INDEX_LIMIT, Axis, Geometry, Shape, is_symbolic
 
-_MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
-_NUMPY_MODES = {"constant": "zeros", "edge": "replicate", "wrap": "circular"}
+_MODES = {name: name for name in ("zeros", "reflect", "symmetric", "replicate", "circular")}
+_MODES |= {"constant": "zeros", "edge": "replicate", "wrap": "circular"}  # NumPy's names
 
 
 def is_sequence(value: Any) -> bool:
@@ -86,18 +86,13 @@ def axis_paddings(value: Any, extents: Shape) -> tuple[str | Shape, ...]:
 def _axis_padding(entry: Any, span: int) -> str | Shape:
     if not isinstance(entry, str):
         return per_axis("padding", entry, 2, 1 - INDEX_LIMIT)
-    if entry.lower() in (*_MODES, *_NUMPY_MODES):
+    if entry.lower() in _MODES:
         raise ValueError(
             f"padding says how much to pad, but {entry!r} says with what. Write "
             f"padding='SAME', padding_mode={entry.lower()!r}."
         )
     name = choice("padding", entry, ("VALID", "SAME", "SAME_LOWER", "CAUSAL", "FULL"))
     return {"VALID": (0, 0), "FULL": (span - 1, span - 1)}.get(name, name)
-
-
-def _mode(value: Any) -> str:
-    name = choice("padding_mode", value, (*_MODES, *_NUMPY_MODES))
-    return _NUMPY_MODES.get(name, name)
 
 
 class Window(NamedTuple):
@@ -111,7 +106,8 @@ class Window(NamedTuple):
         cls, kernel_size: Any, stride: Any, padding: Any, dilation: Any, padding_mode: Any
     ) -> "Window":
         rank = len(kernel := sizes("kernel_size", kernel_size))
-        modes = map(_mode, each_axis("padding_mode", padding_mode, rank))
+        names = each_axis("padding_mode", padding_mode, rank)
+        modes = (_MODES[choice("padding_mode", name, _MODES)] for name in names)
         steps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
         axes = tuple(Axis(0, k, s, d, mode=mode) for k, s, d, mode in zip(kernel, *steps, modes))
         return cls(axes, _padding(padding, Geometry(axes).span))
@@ -120,12 +116,8 @@ class Window(NamedTuple):
     def rank(self) -> int:
         return len(self.axes)
 
-    def over(self, size: Shape) -> Geometry:
-        """The windows over an input of spatial shape `size`."""
-        return self.place(size).check()
-
     def place(self, size: Shape) -> Geometry:
-        """As `over`, but without checking that a window fits."""
+        """The windows over an input of spatial shape `size`, with no check that one fits."""
         require_static(size)
         axes = []
         for a, n, entry in zip(self.axes, size, self.padding):

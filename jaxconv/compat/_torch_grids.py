@@ -65,9 +65,8 @@ def _affine(out: Shape, align_corners: bool, theta: Array) -> Array:
     wide = jnp.expand_dims(theta.astype(dtypes.widened(theta.dtype)), range(1, len(out) + 1))
     grid = wide[..., -1]
     for axis, n in enumerate(out, 1):
-        steps = 2 * lax.broadcasted_iota(
-            wide.dtype, [n if i == axis else 1 for i in range(grid.ndim)], axis
-        ) - (n - 1)
+        shape = [n if i == axis else 1 for i in range(grid.ndim)]
+        steps = 2 * lax.broadcasted_iota(wide.dtype, shape, axis) - (n - 1)
         grid += wide[..., len(out) - axis] * (steps / max(n - align_corners, 1))
     return grid.astype(theta.dtype)
 

@@ -303,9 +303,8 @@ def median_filter(
 
     A NaN always wins, and one pixel gets the gradient.
     """
-    return filters.ranked(
-        lambda n: n // 2, input, size, footprint, cval, output, mode, origin, axes
-    )
+    options = size, footprint, cval, output, mode, origin, axes
+    return filters.ranked(lambda n: n // 2, input, *options)
 
 
 @like_scipy

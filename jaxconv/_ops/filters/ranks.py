@@ -41,9 +41,8 @@ def _rank(images: Array, g: Geometry, target: Target, chosen: Shape, rank: int) 
             return y
         if is_line:
             return jnp.where(reductions.maximum(nans, g, target), jnp.nan, y)
-        return jnp.where(
-            walk(lambda t: t.among(chosen).reduce(lax.max), g, target, nans), jnp.nan, y
-        )
+        has_nan = walk(lambda taps: taps.among(chosen).reduce(lax.max), g, target, nans)
+        return jnp.where(has_nan, jnp.nan, y)
 
     return _with_derivative(by_bits, g, target, chosen)(images)
 

@@ -45,10 +45,8 @@ def like_scipy(f: Callable[Arguments, Array]) -> Callable[Arguments, Any]:
             stand_ins["output"] = np.float32 if dtypes.is_narrow_float(wanted) else output
         empty = np.empty((0,) * x.ndim, dtypes.widened(x.dtype))
         found = original("ndimage", f.__name__)(empty, **stand_ins).dtype.type
-        given["output"] = output = dtypes.canonical(
-            wanted if found == dtypes.widened(wanted) else found
-        )
-        y = f(x.astype(working(x.dtype)), **given)  # type: ignore[call-arg, arg-type]
+        output = dtypes.canonical(wanted if found == dtypes.widened(wanted) else found)
+        y = f(x.astype(working(x.dtype)), **given, output=output)  # type: ignore[call-arg, arg-type]
         return stored(y, output)
 
     return drop_in("ndimage")(checked)

@@ -47,9 +47,7 @@ def combined(
     """The length of the first derivatives along `axes`, or the sum of the second ones."""
     if not (modes := list(by_axis(x, axes, mode=mode))):
         return x
-    widths = dict(
-        expanded(x, axes if order == 2 else None, sigma=sigma)
-    )  # SciPy's two differ here.
+    widths = dict(expanded(x, axes if order == 2 else None, sigma=sigma))  # SciPy's two differ.
     sigma = [widths.get(axis, 0) for axis in range(x.ndim)]
     truncate, radii = bell.get("truncate", 4.0), each_axis("radius", bell.get("radius"), x.ndim)
     reach = [
