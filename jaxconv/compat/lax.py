@@ -161,8 +161,10 @@ def conv_general_dilated_patches(
         patches = jnp.zeros(shape, dtype)
     else:
         gaps = [(0, 0, d - 1) for d in (1, 1, *g.inflation)]
+        with jax.auto_pcast(True):  # Inside `shard_map`, the zero must come to vary as `x` does.
+            dilated = jax.lax.pad(x, jnp.zeros((), x.dtype), gaps) if g.inflated else x
         patches = im2col(
-            jax.lax.pad(x, jnp.zeros((), x.dtype), gaps) if g.inflated else x,
+            dilated,
             kernel,
             stride=g.stride,
             padding=g.padding,

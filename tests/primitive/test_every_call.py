@@ -71,3 +71,20 @@ def test_filters_and_grids_under_vmap_on_a_sharded_batch(rng, name):
         program = jax.jit(jax.vmap(step)).lower(*operands).compile()
         assert_close(program(*operands), expected)
     assert "all-gather" not in program.as_text()
+
+
+@pytest.mark.sample(12)
+@pytest.mark.parametrize("name", [name for name in CALLS if "sharded" not in name])
+def test_inside_shard_map_with_no_automatic_casts(rng, name):
+    """Casts change only types, so a trace shows whether a constant meets a varying operand."""
+    f, operands = CALLS[name][0], operands_for(name, rng)
+    each = jax.shard_map(
+        lambda *arrays: jax.tree.map(lambda y: y[None], f(*(a.squeeze(0) for a in arrays))),
+        mesh=cpu_mesh({"a": 2}, jax.sharding.AxisType.Auto),
+        in_specs=jax.P("a"),
+        out_specs=jax.P("a"),
+    )
+    with jax.auto_pcast(False):
+        results = jax.eval_shape(each, *(np.stack([a, a]) for a in operands))
+    pairs = zip(*map(jax.tree.leaves, (results, jax.eval_shape(f, *operands))), strict=True)
+    assert all((a.shape, a.dtype) == ((2, *e.shape), e.dtype) for a, e in pairs)
