@@ -66,15 +66,15 @@ class Replacer:
 
     def replace(self, site: Site) -> Callable[..., Array] | None:
         """One `jit` call on the operands, or None if jaxconv cannot compute it."""
-        try:
-            if site.primitive in pooling.NAMES:
-                return pooling.replacement(site.primitive, site.types, site.params)
+        if site.primitive not in pooling.NAMES:
             return self._convolution(site)
+        try:
+            return pooling.replacement(site.primitive, site.types, site.params)
         except (TypeError, ValueError) as error:
-            self.leave(site, str(error).splitlines()[0].rstrip("."))
+            self.leave(site, _reason(error))
             return None
 
-    def _convolution(self, site: Site) -> Callable[..., Array]:
+    def _convolution(self, site: Site) -> Callable[..., Array] | None:
         result, _ = lax.conv_general_dilated_p.abstract_eval(*site.types, **site.params)
         options, how = dict(site.params), (self.planning, site.flipped)
         options["out_sharding"] = result.sharding if result.sharding.mesh.explicit_axes else None
@@ -85,19 +85,31 @@ class Replacer:
             with dtypes.enabled(site.types[0].dtype, result.dtype):
                 return jaxconv_convolution(tuple(options.items()), how, lhs, rhs)
 
-        if any(eqn.primitive is site.primitive for eqn in site.traced(ours).params["jaxpr"].eqns):
-            raise ValueError("only batch axes may be symbolic")  # `general` handed it back.
+        try:
+            call = site.traced(ours)
+        except (TypeError, ValueError) as error:
+            self.leave(site, _reason(error))
+            return None
+        if any(eqn.primitive is lax.conv_general_dilated_p for eqn in call.params["jaxpr"].eqns):
+            self.leave(site, "only batch axes may be symbolic")  # `general` handed it back.
+            return None
         return ours
 
     def leave(self, site: Site, reason: str) -> None:
-        if site.primitive not in pooling.NAMES:  # A pool that is left gets no warning.
-            layer = f"the convolution of {site.operands} at {site.line}"
-            self.warn(f"jaxconv left {layer} to XLA: {reason}.")
+        if site.primitive in pooling.NAMES:  # A pool that is left gets no warning.
+            return
+        self.warn(
+            f"jaxconv left the convolution of {site.operands} at {site.line} to XLA: {reason}."
+        )
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)
+
+
+def _reason(error: Exception) -> str:
+    return str(error).splitlines()[0].rstrip(".")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -414,3 +414,12 @@ def test_explain_lists_each_convolution(operands):
     assert report._repr_html_().count("<tr>") == 5
     assert "does not apply" in repr(swap(layer, algorithm="depthwise").explain(*operands))
     assert "no XLA convolution was found" in repr(swap(jnp.sin).explain(operands[0]))
+
+
+def test_a_layer_that_lax_refuses_gets_its_error_and_no_warning():
+    def layer(x, kernel):
+        return lax.conv(x, kernel, (1,), "SAME")
+
+    operands = jnp.ones((2, 3, 7)), jnp.ones((4, 5, 2))
+    with pytest.raises(ValueError, match="feature dimension"):  # A warning would be raised first.
+        swap(layer)(*operands)
