@@ -7,21 +7,20 @@ from typing import Any
 import jax
 
 
+def casting(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, free to mix constants with its operands inside `shard_map` if `auto_pcast` is off."""
+
+    @functools.wraps(f)
+    def with_casts(*args: Any, **kwargs: Any) -> Any:
+        with jax.auto_pcast(True):
+            return f(*args, **kwargs)
+
+    return with_casts
+
+
 def compiled(*static: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`jax.jit`, with the arguments at these places static.
-
-    The body may mix constants with its operands inside `shard_map`, even if `auto_pcast` is off.
-    """
-
-    def decorate(f: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(f)
-        def casting(*args: Any) -> Any:
-            with jax.auto_pcast(True):
-                return f(*args)
-
-        return jax.jit(casting, static_argnums=static)
-
-    return decorate
+    """`jax.jit` around `casting`, with the arguments at these places static."""
+    return lambda f: jax.jit(casting(f), static_argnums=static)
 
 
 @jax.custom_jvp

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxconv._ops.operands import is_jax
+from jaxconv._ops.programs import casting
 from jaxconv._spec import dtypes
 
 Arguments = ParamSpec("Arguments")
@@ -28,29 +29,25 @@ def drop_in(module: str) -> Callable[[Callable[Arguments, Any]], Callable[Argume
     """Decorates our version of the function of the same name in `scipy.<module>`."""
 
     def decorate(ours: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
-        signature = inspect.signature(ours)
-
-        def by_jax(args: Any, kwargs: Any) -> Any:
-            with jax.auto_pcast(True):  # Inside `shard_map`, it mixes constants with its operands.
-                return ours(*args, **kwargs)
+        signature, ours = inspect.signature(ours), casting(ours)
 
         @functools.wraps(ours)
         def either(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
             leaves = jax.tree.leaves((args, list(kwargs.values())))
             if any(map(is_jax, leaves)):
-                return by_jax(args, kwargs)
+                return ours(*args, **kwargs)
             given = signature.bind(*args, **kwargs).arguments
             given |= given.pop("kwargs", {})
             types = [dtype for dtype in map(_dtype, leaves) if dtype is not None]
             if any(dtype.isbuiltin == 2 for dtype in types):  # One that JAX added, as bfloat16.
-                return by_jax(args, kwargs)
+                return ours(*args, **kwargs)
             dtypes.precision(given.pop("precision", None))
             try:
                 return original(module, ours.__name__)(**given)
             except (RuntimeError, ValueError):
                 if np.dtype(np.float16) not in types:  # SciPy has only some of its loops for that.
                     raise
-            return by_jax(args, kwargs)
+            return ours(*args, **kwargs)
 
         summary, _, rest = inspect.cleandoc(ours.__doc__ or "").partition("\n\n")
         either.__doc__ = "\n\n".join([summary, _NOTE, rest]).strip()

@@ -26,6 +26,7 @@ from jaxconv._ops.names import Algorithm, Operand
 from jaxconv._ops.operands import as_array, converted
 from jaxconv._ops.options import per_axis
 from jaxconv._ops.patches import im2col
+from jaxconv._ops.programs import casting
 from jaxconv._spec import dtypes, is_symbolic
 
 __all__ = [
@@ -161,10 +162,8 @@ def conv_general_dilated_patches(
         patches = jnp.zeros(shape, dtype)
     else:
         gaps = [(0, 0, d - 1) for d in (1, 1, *g.inflation)]
-        with jax.auto_pcast(True):  # Inside `shard_map`, the zero must come to vary as `x` does.
-            dilated = jax.lax.pad(x, jnp.zeros((), x.dtype), gaps) if g.inflated else x
         patches = im2col(
-            dilated,
+            casting(jax.lax.pad)(x, jnp.zeros((), x.dtype), gaps) if g.inflated else x,
             kernel,
             stride=g.stride,
             padding=g.padding,
