@@ -92,7 +92,7 @@ def read_image(x: Any, kernel_size: Any, window: Any, layout: Any) -> tuple[Geom
     """The windows over `x`. `window` is `(stride, padding, dilation, padding_mode)`."""
     windows = Window.parse(kernel_size, *window)
     axes = Layout.parse(layout, windows.rank)
-    return windows.place(axes.split("x", x.shape)[1]).check(), axes
+    return windows.over(axes.split("x", x.shape)[1]), axes
 
 
 def layer_problem(
@@ -140,8 +140,10 @@ def pass_problem(
         )
     operand_dtype, dtype = dtypes.pass_types(*operands, compute.preferred_element_type)
     given = max(map(dtypes.of, operands), key=dtypes.kind)
-    problem = Problem(op, g, channels, dtype, operand_dtype, features, groups)
-    precision = dtypes.precision_for(compute.precision, given, problem.accumulator)
-    problem = problem.replace(precision=precision, **vars(compute.planning))
+    summed, planning = dtypes.accumulator(operand_dtype, dtype), vars(compute.planning)
+    precision = dtypes.precision_for(compute.precision, given, summed)
+    problem = Problem(
+        op, g, channels, dtype, operand_dtype, features, groups, precision, **planning
+    )
     check_algorithm(problem)
     return problem

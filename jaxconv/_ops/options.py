@@ -116,8 +116,12 @@ class Window(NamedTuple):
     def rank(self) -> int:
         return len(self.axes)
 
+    def over(self, size: Shape) -> Geometry:
+        """The windows over an input of spatial shape `size`."""
+        return self.place(size).check()
+
     def place(self, size: Shape) -> Geometry:
-        """The windows over an input of spatial shape `size`, with no check that one fits."""
+        """As `over`, but without checking that a window fits."""
         require_static(size)
         axes = []
         for a, n, entry in zip(self.axes, size, self.padding):

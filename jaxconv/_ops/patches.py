@@ -105,7 +105,7 @@ def col2im(
     cols = as_array("cols", cols)
     window = Window.parse(kernel_size, stride, padding, dilation, padding_mode)
     axes = Layout.parse(layout, window.rank)
-    geometry = window.place(sizes("output_shape", output_shape, window.rank, least=0)).check()
+    geometry = window.over(sizes("output_shape", output_shape, window.rank, least=0))
     mean = choice("reduce", reduce, ("sum", "mean")) == "mean"
     default = dtypes.of(cols)
     if dtypes.kind(default) < (dtypes.FLOAT if mean else dtypes.INTEGER):
@@ -175,7 +175,8 @@ def _im2col(g: Geometry, axes: Layout, dtype: Any, flatten: bool, x: Array, fill
 @compiled(0, 1, 2, 3, 4)
 def _col2im(g: Geometry, axes: Layout, dtype: Any, flatten: bool, mean: bool, cols: Any) -> Array:
     columns = axes.planes_inward(cols.reshape(_unflattened(cols.shape, g, axes, flatten)))
-    columns = _of_kind(columns, wide := dtypes.accumulator(dtype, dtype))
+    wide = dtypes.accumulator(dtype, dtype)
+    columns = _of_kind(columns, wide)
     p = Problem(Op.COL2IM, g, columns.shape[-1], dtype, dtype, taps_first=axes.channels_first)
     if not mean:
         return axes.planes_outward(autodiff.apply(p, columns))

@@ -12,6 +12,8 @@ from jaxconv._planner.arrange import arrange, fits, on_one_shard, simplified
 from jaxconv._planner.plan import Plan
 from jaxconv._spec import PASSES, Problem, Shape, Target, Task, is_symbolic, known
 
+_RULES = {"cpu": rules.CPU, "gpu": rules.GPU}
+
 _WORTH_THE_MEMORY = 10  # An inexact plan this many times faster may break the memory bound.
 
 
@@ -85,7 +87,7 @@ def _xla_would_gather(p: Problem, batch: Shape, target: Target) -> bool:
 def _automatic(p: Problem, batch: Shape, target: Target) -> Plan:
     """The plan of the first rule that holds, or else the one with the lowest estimate."""
     ruled = []
-    for rule in {"cpu": rules.CPU, "gpu": rules.GPU}.get(target.platform, rules.TPU):
+    for rule in _RULES.get(target.platform, rules.TPU):
         if each := _allowed(rule.lowering, rule.when, p, batch, target):
             ruled.append(each.replace(reason=rule.reason))
             if fits(each):

@@ -19,7 +19,11 @@ def register(primitive: Primitive, problem_of: Callable[[dict[str, Any]], Proble
 
 
 def _place(
-    problem_of: Any, policy: Any, unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
+    problem_of: Callable[[dict[str, Any]], Problem | None],
+    policy: Callable[..., Any],
+    unknown: Sequence[bool],
+    present: Sequence[bool],
+    eqn: JaxprEqn,
 ) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Any]]:
     """Places `eqn` in the forward program, the backward one, or both.
 

@@ -51,8 +51,9 @@ def eagerly(bind: Callable[..., Any], name: str, static: Any, *operands: Any) ->
     # On finding a NaN, jit would run its function again without jit, and so come back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = jax.jit(bind, static_argnums=0)(static, *operands)
-    for kind in ("nan", "inf"):
-        found = (getattr(np, f"is{kind}")(a).any() for a in jax.tree.leaves(results))
+    finders: dict[str, np.ufunc] = {"nan": np.isnan, "inf": np.isinf}
+    for kind, find in finders.items():
+        found = (find(a).any() for a in jax.tree.leaves(results))
         if getattr(jax.config, f"jax_debug_{kind}s") and any(found):
             raise FloatingPointError(f"invalid value ({kind}) encountered in jaxconv ({name})")
     return results

@@ -182,7 +182,7 @@ def fold(
     size = ints("output_size", output_size, rank, 1)
     kernel = ints("kernel_size", kernel_size, rank, 1)
     window = window_options(rank, stride, padding, dilation)
-    grid = Window.parse(kernel, **window, padding_mode="zeros").place(size).check().out
+    grid = Window.parse(kernel, **window, padding_mode="zeros").over(size).out
     if input.shape[-1] != math.prod(grid):
         raise ValueError(
             f"input has {input.shape[-1]} windows, but output_size={size} gives a grid of {grid}, "

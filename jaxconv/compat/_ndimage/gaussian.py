@@ -47,7 +47,8 @@ def combined(
     """The length of the first derivatives along `axes`, or the sum of the second ones."""
     if not (modes := list(by_axis(x, axes, mode=mode))):
         return x
-    widths = dict(expanded(x, axes if order == 2 else None, sigma=sigma))  # SciPy's two differ.
+    # SciPy matches `sigma` to `axes` for the Laplacian, but to every axis for the magnitude.
+    widths = dict(expanded(x, axes if order == 2 else None, sigma=sigma))
     sigma = [widths.get(axis, 0) for axis in range(x.ndim)]
     truncate, radii = bell.get("truncate", 4.0), each_axis("radius", bell.get("radius"), x.ndim)
     reach = [
